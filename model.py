@@ -128,22 +128,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:
     """softmax(q k^T / sqrt(D)) v over each token's past, earlier calls included."""
     past = tokens_seen(state)
     k, v = state["keys, values"] = after(state.get("keys, values"), (k, v))
-    if not past:
+    # The fused kernel never holds the (T, T) scores, but on a CPU that pays only past T = 512.
+    fused = q.device.type != "cpu" or q.size(-2) > 512
+    if fused and not past:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    visible = q.new_ones(q.size(-2), k.size(-2), dtype=torch.bool).tril(past)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+    future = q.new_full((q.size(-2), k.size(-2)), -torch.inf).triu(past + 1)
+    if fused:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=future)
+    return (q * q.size(-1) ** -0.5 @ k.mT + future).softmax(-1) @ v
 
 
 def rope_table(start: int, stop: int, head_dim: int) -> Tensor:
-    """The cosines and sines that turn channels (i, i + D/2) by t / 10000^(2i/D): (2, T, D/2)."""
+    """The cosines and sines that turn channels (i, i + D/2) by t / 10000^(2i/D): (2, T, D)."""
     frequency = 10000 ** (-torch.arange(0, head_dim, 2) / head_dim)
-    angle = torch.arange(start, stop)[:, None] * frequency
+    angle = torch.arange(start, stop)[:, None] * torch.cat([-frequency, frequency])
     return torch.stack([angle.cos(), angle.sin()])
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """(a, b) -> (a cos - b sin, b cos + a sin), where a and b are the halves of a head."""
     (cos, sin), (a, b) = table.to(x), x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    return x * cos + torch.cat([b, a], dim=-1) * sin
 
 
 class Attention(nn.Module):
@@ -237,7 +242,7 @@ def titans_step(
     # Unrolled: W_t = b_t W + c_t S - sum_j G[t, j] z_j^T g_j
     (e, E), (b, B) = decays(log_mu), decays(log_lam)
     E = E * theta.mT
-    G, c = B @ E, B @ e
+    G, c = B @ E, (B * e.mT).sum(-1, keepdim=True)
 
     def read(x: Tensor, W: Tensor, S: Tensor, z: Tensor, g: Tensor) -> Tensor:  # x_t W_t
         b_t, c_t, G_t = (m[..., k.size(-2) - q.size(-2) :, :] for m in (b, c, G))
@@ -279,8 +284,8 @@ class Titans(nn.Module):
         q, k = unit(q), unit(k)
         theta, mu, lam = split_heads(self.rates(u).to(u.dtype), 3 * self.n_head).chunk(3, dim=1)
         inputs = k, v, self.max_theta * theta.sigmoid(), F.logsigmoid(mu), F.logsigmoid(lam)
-        W1, W2 = self.w1.expand(B, -1, -1, -1), self.w2.expand(B, -1, -1, -1)
-        memory = W1, W2, torch.zeros_like(W1), torch.zeros_like(W2)
+        W1, W2 = self.w1.repeat(B, 1, 1, 1), self.w2.repeat(B, 1, 1, 1)
+        memory = W1, W2, 0 * W1, 0 * W2  # S = 0, as a tensor like later ones: one compile serves
         y = scan(titans_step, q, inputs, memory, self.chunk, state)
         return self.out(merge_heads(self.norm(y[:, :, -T:])) * self.gate(u[:, -T:]).sigmoid())
 
@@ -404,6 +409,8 @@ def initialise(model: nn.Module, config: Config) -> None:
             # taper each branch's strength. Zeros remove that confound.
             std = 0.02 / (2 * len(config.widths)) ** 0.5 if config.init == "fixed" else 0
             p.normal_(0, std, generator=rng)
+        elif name == "embed.weight" and not config.tied:  # it need not keep the logits small
+            p.normal_(0, 0.5, generator=rng)
         elif name.endswith(("embed.weight", "head.weight", "rates.weight", "eta.weight")):
             p.normal_(0, 0.02, generator=rng)
         elif name.endswith("rates.bias"):  # theta at half its cap, mu 0.5, lam 0.998

@@ -47,7 +47,7 @@ LARGE = dict(warmup=0.02, val_tokens=2**22, chunk=64)
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": dict(data="stdlib", vocab=257, layers=6, d_model=128, heads=4, d_ff=384, context=128,
-                 steps=1500, batch_tokens=2048, micro_batch=32, lr=3e-3),
+                 steps=1000, batch_tokens=2048, micro_batch=32, lr=3e-3),
     "small": dict(data="tinystories", vocab=8192, layers=9, d_model=384, heads=6, d_ff=1024,
                   context=512, steps=4000, batch_tokens=2**15, micro_batch=32, lr=2e-3, chunk=64),
     "124m": dict(data="fineweb-edu", vocab=50257, layers=12, d_model=768, heads=12, d_ff=2048,
@@ -182,7 +182,7 @@ def settle_machine(args: argparse.Namespace, device: torch.device) -> None:
     args.dtype = args.dtype or native_dtype(device)
     if args.compile is None:  # a cold compile takes about a minute: ask for several of training
         flops = 6 * count_parameters(model_config(args)) * args.steps * args.batch_tokens
-        args.compile = flops > {"cpu": 1e14, "cuda": 3e15}.get(device.type, math.inf)
+        args.compile = flops > {"cpu": 3e13, "cuda": 3e15}.get(device.type, math.inf)
 
 
 def autocast(device: torch.device, dtype: str) -> contextlib.AbstractContextManager[Any]:
@@ -297,7 +297,7 @@ def make_optimizers(gpt: GPT, name: str) -> list[torch.optim.Optimizer]:
         hidden = [m.weight for m in gpt.blocks.modules() if type(m) is nn.Linear and m.bias is None]
         rest = [p for p in rest if not any(p is weight for weight in hidden)]
         optimizers.append(
-            torch.optim.Muon(hidden, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+            torch.optim.Muon(hidden, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
         )
     groups = [
         {"params": [p for p in rest if p.ndim > 1], "weight_decay": 0.1},
@@ -307,7 +307,10 @@ def make_optimizers(gpt: GPT, name: str) -> list[torch.optim.Optimizer]:
 
 
 def batch_loss(model: nn.Module, batch: Tensor) -> Tensor:
-    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+    logits, targets = model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
+    # The softmax sums in fp32 anyway. Autocast would make fp32 copies of the largest tensor.
+    with torch.autocast(batch.device.type, enabled=False):
+        return F.cross_entropy(logits, targets, reduction="none").float().mean()
 
 
 class Trainer:

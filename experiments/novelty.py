@@ -1,0 +1,111 @@
+"""Layer-wise novelty (section 4): how far each layer writes along what is already there.
+
+rho_block(l) = cos(h_{l+1} - h_l, h_l)        rho_mlp(l) = cos(F_l(z_l), h_l)
+
+python -m experiments.novelty gpt2 runs/cosine --figure novelty.png
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import eval as evaluation
+import prepare_data
+import train
+from experiments.figures import pyplot
+
+
+@torch.no_grad()
+def cosines(net: Any, rows: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Both cosines for every layer and token: (layers, tokens) each."""
+    stream: list[Tensor] = []  # h_0 .. h_L: what enters each block's norm, and the final norm
+    added: list[Tensor] = []  # F_l(z_l)
+    norms = [block.norm for block in net.blocks] + [net.norm]
+    hooks = [norm.register_forward_pre_hook(lambda _, x: stream.append(x[0])) for norm in norms]
+    hooks += [b.mlp.register_forward_hook(lambda _, x, y: added.append(y)) for b in net.blocks]
+    block, mlp = [], []
+    for row in rows:
+        net.features(row[None])
+        h = torch.cat(stream)
+        block.append(F.cosine_similarity(h[1:] - h[:-1], h[:-1], dim=-1))
+        mlp.append(F.cosine_similarity(torch.cat(added), h[:-1], dim=-1))
+        stream.clear()
+        added.clear()
+    for hook in hooks:
+        hook.remove()
+    return {"block": torch.cat(block, 1).cpu(), "mlp": torch.cat(mlp, 1).cpu()}
+
+
+def measure(subject: evaluation.Subject, text: str, n_tokens: int) -> dict[str, Any]:
+    """Per layer, the mean and deviation over tokens; and r against depth, ends left out."""
+    tokens = torch.tensor(subject.bpe.encode_ordinary(text)[:n_tokens], device=subject.device)
+    result: dict[str, Any] = {"tokens": len(tokens)}
+    for name, rho in cosines(subject.net, tokens.split(subject.context)).items():
+        inner = rho.mean(1)[1:-1].numpy()
+        defined = len(inner) > 2 and inner.std() > 0
+        result[name], result[f"{name}_std"] = (
+            rho.mean(1).tolist(),
+            rho.std(1, correction=0).tolist(),
+        )
+        result[f"r_{name}"] = np.corrcoef(range(len(inner)), inner)[0, 1] if defined else None
+    return result
+
+
+def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
+    figure, axes = pyplot().subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    for axis, name, update in zip(axes, ["block", "mlp"], ["Block's", "MLP's"], strict=True):
+        for label, result in results.items():
+            mean, std = (np.array(result[key][1:-1]) for key in (name, f"{name}_std"))
+            depth = np.linspace(0, 1, len(result[name]))[1:-1]
+            r = result[f"r_{name}"]
+            label = label.replace("$", r"\$") + ("" if r is None else f" (r = {r:.2f})")
+            axis.plot(depth, mean, "o-", markersize=3, label=label)
+            axis.fill_between(depth, mean - std, mean + std, alpha=0.12)
+        axis.set(title=f"{update} update", xlabel="relative depth (first and last layer left out)")
+        axis.legend(frameon=False, fontsize=8)
+    axes[0].set_ylabel("cosine with the block's input\n(mean and deviation over tokens)")
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description="Layer-wise novelty.")
+    add = parser.add_argument
+    add("runs", nargs="*", default=["gpt2"], help="run folders or GPT-2 sizes (default: gpt2)")
+    add("--data-dir", type=Path, help="as for eval.py (default: download WikiText)")
+    add("--text", type=Path, help="measure on this file, not on WikiText-2's test set")
+    add("--tokens", type=train.positive, default=2048, help="default: 2048")
+    add("--json", type=Path, help="write the figures to this file too")
+    add("--figure", type=Path, default="runs/novelty.png", help="default: runs/novelty.png")
+    add("--device", help="default: cuda, mps or cpu, whichever is there")
+    args = parser.parse_args(argv)
+    with train.one_line_errors("--tokens"):
+        wikitext = evaluation.TASKS["wikitext"].files[0]
+        text = evaluation.read_text(args.text or evaluation.locate(wikitext, 0, args.data_dir))
+        device, results = train.pick_device(args.device), {}
+        for name in args.runs:
+            result = results[name] = measure(evaluation.load(name, device), text, args.tokens)
+            prepare_data.say(f"{name}, {result['tokens']} tokens\nlayer  block           mlp")
+            for i in range(len(result["mlp"])):
+                cells = (
+                    f"{result[k][i]:+.4f} +-{result[k + '_std'][i]:.3f}" for k in ("block", "mlp")
+                )
+                print(f"{i:5} ", *cells)
+            rs = (result["r_block"], result["r_mlp"])
+            print("    r ", *("undefined".ljust(15) if r is None else f"{r:<+15.3f}" for r in rs))
+        if args.json:
+            prepare_data.write_whole(args.json, [json.dumps(results, indent=1).encode()])
+        args.figure.parent.mkdir(parents=True, exist_ok=True)
+        if pyplot():
+            draw(results, args.figure)
+            prepare_data.say(f"figure: {args.figure}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,200 @@
+"""The paper's experiments, with error bars. Flags that are not listed here go to train.py.
+
+    python -m experiments.sweep groups --seeds 3 --data my_books --vocab 4096
+
+Arms are paired: for each seed they share their batches, and every weight that has the same shape.
+"""
+
+import argparse
+import ast
+import contextlib
+import csv
+import hashlib
+import io
+import json
+import math
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import model
+import prepare_data
+import taper
+import train
+from experiments import report
+from prepare_data import say
+
+
+class Arm(NamedTuple):
+    name: str
+    flags: str
+    paper: float | None = None  # the paper's loss minus its baseline's, in nats a token
+    baseline: str = "uniform"
+
+
+def versus_uniform(perplexity: float | None) -> float | None:
+    return perplexity and math.log(perplexity / 16.28)
+
+
+def tapered(schedule: str, start: float) -> Arm:
+    # Table 1's validation perplexities. Linear's 15.64 and the cell after it may be swapped.
+    table = {
+        "cosine": [15.18, 14.59, 14.44, 14.59, 15.49],
+        "linear": [15.96, 15.80, 15.64, 15.96, 16.28],
+        "sigmoid": [16.44, 16.44, 16.12, 15.96, 17.12],
+    }
+    perplexity = dict(zip(STARTS, table.get(schedule, []), strict=False)).get(start)
+    name, flags = f"{schedule} {start:g} to {2 - start:g}", f"--taper {schedule} --start {start:g}"
+    return Arm(name, flags, versus_uniform(perplexity))
+
+
+def backbone(mixer: str) -> list[Arm]:
+    # Table 2's WikiText perplexities at 760M, tapered over uniform. They are per word.
+    ratios = dict(
+        attention=21.42 / 21.86, gated=19.98 / 20.74, titans=20.77 / 21.58, hope=20.5 / 20.62
+    )
+    paper, uniform = math.log(ratios[mixer]) if mixer in ratios else None, f"{mixer} uniform"
+    return [
+        Arm(uniform, f"--mixer {mixer} {UNIFORM.flags}", None, uniform),
+        Arm(f"{mixer} cosine", f"--mixer {mixer} {BEST.flags}", paper, uniform),
+    ]
+
+
+STARTS = [1.25, 1.375, 1.5, 1.625, 1.75]
+UNIFORM, BEST, REVERSED = (
+    Arm("uniform", "--taper uniform"),
+    tapered("cosine", 1.5),
+    tapered("cosine", 0.5),
+)
+EXPERIMENTS = {
+    "headline": [UNIFORM, BEST, REVERSED],
+    "groups": [
+        UNIFORM,
+        Arm("wider early", "--groups 1.5 1 0.5", versus_uniform(15.96)),
+        Arm("wider middle", "--groups 0.5 2 0.5", versus_uniform(16.61)),
+        Arm("wider late", "--groups 0.5 1 1.5", versus_uniform(17.29)),
+    ],
+    "schedules": [UNIFORM, *(tapered(s, x) for s in taper.SCHEDULES for x in STARTS), REVERSED],
+    "mixers": [arm for mixer in model.MIXERS for arm in backbone(mixer)],
+}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def code_hash() -> str:
+    """Of what decides a loss, given the widths and the tokens. Comments and layout do not count."""
+    sources = [Path(str(module.__file__)).read_bytes() for module in (model, train)]
+    return digest([torch.__version__, *(ast.dump(ast.parse(source)) for source in sources)])
+
+
+def identity(args: argparse.Namespace, data_hash: str, code: str) -> str:
+    """Equal for two runs only if their settings, widths, data and code are."""
+    settings = {k: v for k, v in vars(args).items() if k not in ("taper", "start", "end", "groups")}
+    machine = str(train.pick_device(args.device))
+    return digest([settings | {"data": data_hash}, train.model_config(args).widths, code, machine])
+
+
+def finish(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    """A run's result: stored, resumed or new. A run that diverged has a loss of NaN."""
+    if (folder / "diverged.txt").exists():
+        return {"val_loss": math.nan, "tokens_per_s": math.nan}
+    if not (folder / "result.json").exists():
+        if (folder / "ckpt.pt").exists():
+            args = train.parse(["--resume", str(folder), "--data", args.data])
+        else:  # nothing here, or only the empty log of a run that was killed as it began
+            shutil.rmtree(folder, ignore_errors=True)
+            args.out = str(folder)
+        torch.compiler.reset()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # its progress is in log.jsonl
+                train.run(args)
+        except train.Diverged as error:
+            (folder / "diverged.txt").write_text(str(error), encoding="utf-8")
+            return finish(args, folder)
+    return json.loads((folder / "result.json").read_bytes())
+
+
+def write_rows(path: Path, rows: list[report.Row]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, report.COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    prepare_data.write_whole(path, [text.getvalue().encode()])
+
+
+def sweep(name: str, arms: list[Arm], seeds: int, flags: list[str], runs: Path, path: Path) -> None:
+    code, jobs = code_hash(), []
+    for seed in range(seeds):  # seed by seed, so that an unfinished sweep is still paired
+        for arm in arms:
+            argv = [*flags, *arm.flags.split(), "--seed", str(seed)]
+            args = train.parse(argv)
+            data_hash = train.open_data(args)["data_hash"]
+            row = dict(experiment=name, arm=arm.name, seed=str(seed), baseline=arm.baseline)
+            row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
+            row |= dict(code=code, command=shlex.join(["python", "train.py", *argv]))
+            jobs.append((args, runs / identity(args, data_hash, code), row))
+
+    rows = report.read_rows(path) if path.exists() else []
+    stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
+    for _, _, row in jobs:
+        if (old := stored.get((row["arm"], row["seed"]))) and old | row != old:
+            raise ValueError(
+                f"{path} has {name} rows from other flags, data or code: give another --label or --csv"
+            )
+    left = sum(not (folder / "result.json").exists() for _, folder, _ in jobs)
+    say(f"{name}: {len(jobs)} runs, {left} to train, in {runs}")
+    began, trained = time.monotonic(), 0
+    for number, (args, folder, row) in enumerate(jobs, 1):
+        if (row["arm"], row["seed"]) in stored:
+            left -= not (folder / "result.json").exists()
+            continue
+        trained += not (folder / "result.json").exists()
+        result = finish(args, folder)
+        row |= dict(
+            val_loss=f"{result['val_loss']:.5f}", tokens_per_s=f"{result['tokens_per_s']:.0f}"
+        )
+        rows.append(row)
+        write_rows(path, rows)
+        minutes = (time.monotonic() - began) / max(trained, 1) * (left - trained) / 60
+        loss = "DIVERGED" if row["val_loss"] == "nan" else row["val_loss"]
+        say(f"{number}/{len(jobs)} {row['arm']}, seed {row['seed']}: {loss} in {folder.name}"
+            + f", {minutes:.0f} min left" * bool(trained))  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
+    parser.description = "Run an experiment over paired seeds. Other flags go to train.py."
+    add = parser.add_argument
+    add("experiment", choices=EXPERIMENTS)
+    add("--seeds", type=train.positive, default=3, help="seeds 0 to N - 1 (default: 3)")
+    add("--label", help="the name of these rows (default: the experiment and a hash of its set-up)")
+    add("--out", type=Path, default="runs/sweep", help="for runs and figures (default: runs/sweep)")
+    add("--csv", type=Path, help="rows are added to this file (default: results.csv under --out)")
+    args, flags = parser.parse_known_args(argv)
+    if args.label and not re.fullmatch(r"[A-Za-z][\w.-]*", args.label, re.ASCII):
+        parser.error("--label must be a letter, then letters, digits, dots, dashes or underscores")
+    given = train.make_parser().parse_args([*flags, "--seed", "0"])
+    for name in ["taper", "start", "end", "groups", "resume", "out"]:
+        if getattr(given, name) is not None:
+            parser.error(f"the experiment sets --{name} itself")
+    for name in ["--seed"] + ["--mixer"] * (args.experiment == "mixers"):
+        if any(flag.split("=")[0] == name for flag in flags):
+            parser.error(f"the experiment sets {name} itself")
+    with train.one_line_errors():
+        setup = [flags, train.open_data(train.parse(flags))["data_hash"], code_hash()]
+        name = args.label or f"{args.experiment}-{digest(setup)[:6]}"
+        path = args.csv or args.out / "results.csv"
+        sweep(name, EXPERIMENTS[args.experiment], args.seeds, flags, args.out, path)
+        report.main([str(path), name, "--figure", str(args.out / f"{name}.png")])
+
+
+if __name__ == "__main__":
+    main()
