@@ -353,18 +353,20 @@ def windows(subject: Subject, context: str, continuation: str) -> Iterator[tuple
         yield tokens[max(0, stop - subject.context - 1) : stop], stop - start
 
 
-def batches(
-    items: list[T], length: Callable[[T], int], size: Callable[[T], int], budget: int
-) -> Iterator[list[T]]:
-    """Runs of items of like length: at most `budget` tokens, and few of them padding."""
+def batches(items: list[T], key: Callable[[T], tuple[int, int]], budget: int) -> Iterator[list[T]]:
+    """Runs of items, where key(item) is the length that must be evened out and the item's tokens.
+
+    A batch ends when it has `budget` tokens, or when evening out would waste over 1/64 of that.
+    """
     batch: list[T] = []
     total = waste = 0
     for item in items:
-        total += size(item)
-        waste += abs(length(item) - length(batch[0])) if batch else 0
+        length, tokens = key(item)
+        total += tokens
+        waste += abs(length - key(batch[0])[0]) if batch else 0
         if batch and (total > budget or waste > budget // 64):
             yield batch
-            batch, total, waste = [], size(item), 0
+            batch, total, waste = [], tokens, 0
         batch.append(item)
     if batch:
         yield batch
@@ -375,6 +377,7 @@ class Pass(NamedTuple):
 
     inputs: tuple[int, ...]
     targets: list[tuple[int, list[int]]]  # (the candidate's number, its tokens)
+    stem_row: int = 0  # the row of the cache that it continues
 
 
 class Fork(NamedTuple):
@@ -382,6 +385,10 @@ class Fork(NamedTuple):
 
     stem: int
     passes: list[Pass]
+
+    @property
+    def tokens(self) -> int:
+        return self.stem + sum(len(p.inputs) - self.stem for p in self.passes)
 
 
 def plan(subject: Subject, questions: Sequence[Question]) -> list[Fork]:
@@ -412,40 +419,35 @@ def log_likelihoods(
     def tensor(rows: Any) -> Tensor:
         return torch.tensor(rows, device=subject.device)
 
-    def fork_size(fork: Fork) -> int:
-        return fork.stem + sum(len(p.inputs) - fork.stem for p in fork.passes)
-
     count = sum(len(question.candidates) for question in questions)
     totals, misses = torch.zeros(2, count, dtype=torch.float64)
     forks = plan(subject, questions)
-    advance = progress(label, sum(map(fork_size, forks)))
-    for batch in batches(forks, lambda fork: fork.stem, fork_size, budget):
+    advance = progress(label, sum(fork.tokens for fork in forks))
+    for batch in batches(forks, lambda fork: (fork.stem, fork.tokens), budget):
         stem = batch[0].stem  # the batch's shortest
         cache: Cache = {}
         if stem:
             subject.net.features(tensor([fork.passes[0].inputs[:stem] for fork in batch]), cache)
-        tails = [(p.inputs[stem:], p.targets, i) for i, f in enumerate(batch) for p in f.passes]
-        tails.sort(key=lambda tail: -len(tail[0]))
-        for part in batches(tails, lambda t: len(t[0]), lambda t: len(t[0]), budget):
-            width = len(part[0][0])
-            padded = tensor([inputs + (0,) * (width - len(inputs)) for inputs, _, _ in part])
-            rows = model.select_rows(cache, tensor([i for _, _, i in part])) if stem else None
-            features = subject.net.features(padded, rows)
+        tails = [Pass(p.inputs[stem:], p.targets, i) for i, f in enumerate(batch) for p in f.passes]
+        tails.sort(key=lambda p: -len(p.inputs))
+        for part in batches(tails, lambda p: (len(p.inputs), len(p.inputs)), budget):
+            padded = tensor([p.inputs + (0,) * (len(part[0].inputs) - len(p.inputs)) for p in part])
+            stems = model.select_rows(cache, tensor([p.stem_row for p in part])) if stem else None
+            features = subject.net.features(padded, stems)
             scored = [
                 (row, position, token, number)
-                for row, (inputs, targets, _) in enumerate(part)
-                for number, tokens in targets
-                for position, token in enumerate(tokens, len(inputs) - len(tokens))
+                for row, p in enumerate(part)
+                for number, tokens in p.targets
+                for position, token in enumerate(tokens, len(p.inputs) - len(tokens))
             ]
             row, position, token, number = tensor(scored).T
             score, is_top = model.log_probs(subject.net, features[row, position], token)
             totals.index_add_(0, number.cpu(), score.cpu().double())
             misses.index_add_(0, number.cpu(), (~is_top).cpu().double())
-        advance(sum(map(fork_size, batch)))
+        advance(sum(fork.tokens for fork in batch))
     sizes = [len(question.candidates) for question in questions]
-    return [x.tolist() for x in totals.split(sizes)], [
-        x.tolist() for x in (misses == 0).split(sizes)
-    ]
+    scores = [part.tolist() for part in totals.split(sizes)]
+    return scores, [(part == 0).tolist() for part in misses.split(sizes)]
 
 
 def progress(label: str, total: int) -> Callable[[int], None]:
@@ -508,22 +510,29 @@ def average(results: dict[str, Row]) -> Row:
     return {
         "acc": statistics.fmean(row[metric] for row, metric in rows),
         "acc_stderr": None if None in errors else math.hypot(*errors) / len(rows),
-        "chance": statistics.fmean(row.get("majority", row.get("chance")) for row, _ in rows),
+        "chance": statistics.fmean(row.get("majority") or row["chance"] for row, _ in rows),
         "n": len(rows),
         "partial": any(row["partial"] for row, _ in rows),
         "missing": [name for name in EIGHT if name not in results],
     }
 
 
-def score_val(subject: Subject, run: Row) -> Row:
+def find_val(run: Row, moved_to: Path | None) -> tuple[Path, str]:
+    """The token folder that a run was trained on, and the hash of its validation set."""
+    folder = moved_to or Path(run["args"]["data"])
+    meta = prepare_data.load_meta(folder) if folder.is_dir() else {}
+    if meta.get("data_hash") != run["data_hash"]:
+        raise OSError(f"the run's tokens are not in {folder}: give their folder as --val-data")
+    return folder, meta["val_hash"]
+
+
+def score_val(subject: Subject, folder: Path, val_hash: str) -> Row:
     """The run's own validation tokens, in mixed precision if it was trained so."""
-    assert isinstance(subject.net, model.GPT)
-    args, device = run["args"], subject.device
+    assert isinstance(subject.net, model.GPT) and subject.run
+    args, tokens, device = subject.run["args"], subject.run["tokenizer"], subject.device
     with train.autocast(device, "fp32" if args["dtype"] == "fp32" else train.native_dtype(device)):
-        loss, bpb, n = train.validate(
-            subject.net, Path(args["data"]), run["tokenizer"], args["val_tokens"]
-        )
-    return {"loss": loss, "perplexity": exp(loss), "bits_per_byte": bpb, "n": n}
+        loss, bpb, n = train.validate(subject.net, folder, tokens, args["val_tokens"])
+    return dict(loss=loss, perplexity=exp(loss), bits_per_byte=bpb, n=n, val_hash=val_hash)
 
 
 # ---- Needle in a haystack (appendix A; Hsieh et al., RULER, arXiv 2404.06654)
@@ -539,7 +548,7 @@ ANSWER_TOKENS = 128
 NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
 # OURS: RULER draws its keys from the longer lists of the wonderwords package.
 ADJECTIVES = """amber bitter brave calm clever damp eager faint fierce gentle hollow humble jolly
-    lively mellow narrow odd pale quiet rapid rough shy silent solid steep tender vast wild""".split()
+    lively mellow narrow odd pale quiet rapid rough shy silent solid steep vast wild""".split()
 NOUNS = """anchor basket bridge candle castle desert engine falcon garden hammer island kettle
     ladder meadow mirror orchard pencil rabbit river saddle temple tunnel valley wagon""".split()
 
@@ -603,9 +612,11 @@ def greedy_answers(subject: Subject, budget: int, prompts: list[str], label: str
     for i, prompt in enumerate(prompts):
         tokens = subject.bpe.encode_ordinary(prompt)
         by_length[len(tokens)].append((i, tokens))
-    answers, advance = {}, progress(label, len(prompts))
-    for group in by_length.values():  # a decoding step is cheap, so it takes larger batches
-        for batch in batches(group, lambda _: 0, lambda item: len(item[1]), 16 * budget):
+    answers: dict[int, str] = {}
+    advance = progress(label, len(prompts))
+    for length, group in by_length.items():
+        rows = max(1, 2 * budget // length)
+        for batch in (group[i : i + rows] for i in range(0, len(group), rows)):
             inputs = torch.tensor([tokens for _, tokens in batch], device=subject.device)
             outputs = model.generate(subject.net, inputs, ANSWER_TOKENS).tolist()
             answers |= {
@@ -642,33 +653,47 @@ def score_niah(
 SHOWN = "loss", "perplexity", "bits_per_byte", "acc"
 
 
+def cell(row: Row, metric: str, minus: Row | None = None) -> str:
+    """A score with its standard error, or its difference from another run's."""
+    scale = 100 if metric.startswith("acc") else 1
+    digits = 4 if metric in ("loss", "bits_per_byte") else 2
+    if not row or minus == {}:
+        return "-"
+    if minus:
+        if row.get("val_hash") != minus.get("val_hash"):
+            return "other data"
+        return f"{scale * (row[metric] - minus[metric]):+.{digits}f}"
+    text = f"{scale * row[metric]:.{digits}f}"
+    if (error := row.get(f"{metric}_stderr")) is not None:
+        text += f" +-{scale * error:.2f}"
+    if "@" in metric and int(metric.split("@")[1]) in row["beyond_context"]:
+        text += " (beyond context)"
+    return text
+
+
+def notes(row: Row, metric: str) -> str:
+    levels = ["chance", "majority"] if metric.startswith("acc") else []
+    found = [f"{level} {100 * row[level]:.1f}" for level in levels if level in row]
+    if row.get("partial"):
+        found.append("partial")
+    if row.get("missing"):
+        found.append(f"lacks {', '.join(row['missing'])}")
+    return "; ".join(found)
+
+
 def table(runs: dict[str, dict[str, Row]]) -> str:
     """A line per score and a column per run, each later run with its difference from the first."""
-    header = ["task", "metric"] + [
-        x for i, run in enumerate(runs) for x in [run, "diff"][: 1 + bool(i)]
-    ]
-    lines = [[*header, "n", ""]]
+    first, *others = runs
+    lines = [["task", "metric", first, *(x for run in others for x in (run, "diff")), "n", ""]]
     for task in dict.fromkeys(task for results in runs.values() for task in results):
-        rows = [results.get(task, {}) for results in runs.values()]
+        base, *rest = rows = [results.get(task, {}) for results in runs.values()]
         known = next(filter(None, rows))
         scores = [key for key in known if key in SHOWN or re.search(r"@\d+$", key)]
         for metric in TASKS[task].metrics if task in TASKS else scores:
-            scale = 100 if metric.startswith("acc") else 1
-            digits = 4 if metric in ("loss", "bits_per_byte") else 2
-            cells = [task, metric]
-            for i, row in enumerate(rows):
-                cell = f"{scale * row[metric]:.{digits}f}" if row else "-"
-                if (error := row.get(f"{metric}_stderr")) is not None:
-                    cell += f" +-{scale * error:.2f}"
-                beyond = "@" in metric and int(metric.split("@")[1]) in row["beyond_context"]
-                cells.append(cell + " (beyond context)" * beyond)
-                if i:
-                    gap = scale * (row[metric] - rows[0][metric]) if row and rows[0] else None
-                    cells.append("-" if gap is None else f"{gap:+.{digits}f}")
-            notes = [f"{k} {100 * known[k]:.1f}" for k in ("chance", "majority") if k in known]
-            notes = notes * (scale == 100) + ["partial"] * known.get("partial", False)
-            notes += [f"lacks {', '.join(known['missing'])}"] if known.get("missing") else []
-            lines.append([*cells, str(known["n"]), "; ".join(notes)])
+            cells = [task, metric, cell(base, metric)]
+            for row in rest:
+                cells += [cell(row, metric), cell(row, metric, minus=base)]
+            lines.append([*cells, str(known["n"]), notes(known, metric)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -684,6 +709,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("runs", nargs="+", help="run folders, or gpt2, gpt2-medium, gpt2-large, gpt2-xl")
     add("--tasks", help=f"some of {','.join(names)} (default: all but niah)")
     add("--data-dir", type=Path, help="a folder with the tasks' files (default: download them)")
+    add("--val-data", type=Path, help="the run's token folder, if it has moved")
     add("--limit", type=train.positive, help="the first N rows of each task, or N needle prompts")
     add("--json", type=Path, help="write the scores to this file too")
     add("--sample", metavar="PROMPT", help="continue this text (and score only what --tasks names)")
@@ -706,8 +732,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def evaluate(args: argparse.Namespace) -> tuple[dict[str, dict[str, Row]], list[str]]:
-    """Every run's scores, and what could not be scored. All input is checked before any scoring."""
+def evaluate(args: argparse.Namespace, runs: dict[str, dict[str, Row]]) -> list[str]:
+    """Check all input, then fill `runs` with scores. Returns what could not be scored."""
     device = train.pick_device(args.device)
     budget = args.batch_tokens or (2048 if device.type == "cpu" else 16384)
     failures: list[str] = []
@@ -725,22 +751,18 @@ def evaluate(args: argparse.Namespace) -> tuple[dict[str, dict[str, Row]], list[
             return read_text(args.haystack).split()
         return detokenise(read_text(locate(TASKS["wikitext"].files[0], 0, args.data_dir))).split()
 
-    def check_val(run: Row) -> bool:
-        if prepare_data.load_meta(Path(run["args"]["data"]))["data_hash"] != run["data_hash"]:
-            raise OSError(f"{run['args']['data']} is no longer the run's data")
-        return True
-
     subjects = {name: load(name, device, args.dtype) for name in args.runs}
     tasks = {n: attempt(n, read_task, n, args.data_dir) for n in TASKS if n in args.tasks}
+    own = {name: s.run for name, s in subjects.items() if s.run and "val" in args.tasks}
+    vals = {name: attempt("val", find_val, run, args.val_data) for name, run in own.items()}
     prose = attempt("niah", read_prose) if "niah" in args.tasks else None
     for subject, task in itertools.product(subjects.values(), NIAH if prose else ()):
         niah_prompt(task, min(args.lengths), subject.bpe, prose or [], random.Random(0))
 
-    runs: dict[str, dict[str, Row]] = {}
     for name, subject in subjects.items():
         results = runs[name] = {}
-        if "val" in args.tasks and subject.run and attempt("val", check_val, subject.run):
-            results["val"] = score_val(subject, subject.run)
+        if val := vals.get(name):
+            results["val"] = score_val(subject, *val)
         with train.autocast(device, args.dtype):
             for task, questions in tasks.items():
                 if questions:
@@ -756,18 +778,21 @@ def evaluate(args: argparse.Namespace) -> tuple[dict[str, dict[str, Row]], list[
             if args.sample is not None:
                 say(f"{name}:")
                 train.show_sample(subject.net, subject.bpe, args.sample, subject.context, device)
-    return runs, failures
+    return failures
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
+    runs: dict[str, dict[str, Row]] = {}
     with train.one_line_errors("--batch-tokens"):
-        runs, failures = evaluate(args)
-        if any(runs.values()):
-            say(table(runs))
-        if args.json:
-            scores = runs if len(runs) > 1 else runs[args.runs[0]]
-            prepare_data.write_whole(args.json, [json.dumps(scores, indent=1).encode()])
+        try:
+            failures = evaluate(args, runs)
+        finally:  # what is finished survives Ctrl-C, or running out of memory
+            if any(runs.values()):
+                say(table(runs))
+                if args.json:
+                    scores = runs if len(args.runs) > 1 else runs[args.runs[0]]
+                    prepare_data.write_whole(args.json, [json.dumps(scores, indent=1).encode()])
         if failures:
             sys.exit(f"error: not scored: {', '.join(failures)}")
 

@@ -11,6 +11,7 @@ Vectors are rows, so a layer is x W. The paper's symbols (section 2):
 OURS marks a choice that the papers leave open, or a place where we depart from them.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass
@@ -68,9 +70,15 @@ def after(past: Sequence[Tensor] | None, new: Sequence[Tensor]) -> tuple[Tensor,
 
 def with_history(x: Tensor, n: int, state: State) -> Tensor:
     """x behind the n rows that came before it, which are zeros at the start: (B, n + T, d)."""
-    (x,) = after(state["history"], [x]) if "history" in state else (F.pad(x, (0, 0, n, 0)),)
-    state["history"] = (x[:, -n:],)
+    zeros = x.new_zeros(x.size(0), n, x.size(2))
+    (x,) = after(state.get("history", [zeros]), [x])
+    state["history"] = (x[:, -n:].clone(),)  # a view would keep all of x alive
     return x
+
+
+def recomputed(step: Callable[..., Any], *inputs: Any) -> Any:
+    """step(*inputs), keeping only the inputs for backward, which runs the step again."""
+    return checkpoint(step, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 # torch.compile skips this loop and compiles `step`, so its time does not grow with the length.
@@ -93,11 +101,13 @@ def scan(
     chunks = list(zip(*(x.split(size, dim=-2) for x in inputs), strict=True))
     lengths = [chunk[0].size(-2) for chunk in chunks]
     lengths[0] -= sum(lengths) - queries.size(-2)  # these rows were answered by an earlier call
+    if queries.requires_grad and queries.size(-2) > 2048:  # long sequences trade time for memory
+        step = functools.partial(recomputed, step)
     reads = []
     for q, chunk in zip(queries.split(lengths, dim=-2), chunks, strict=True):
         read, memory = step(q, chunk, memory, chunk is not chunks[-1])
         reads.append(read)
-    state["memory"], state["open chunk"] = memory, chunks[-1]
+    state["memory"], state["open chunk"] = memory, tuple(x.clone() for x in chunks[-1])
     return torch.cat(reads, dim=-2)
 
 
@@ -239,7 +249,8 @@ def titans_step(
     g2 = (r - r.mean(-1, keepdim=True) - n * (r * n).mean(-1, keepdim=True)) / std
     g1 = torch.ops.aten.gelu_backward(g2 @ W2.mT, a)  # (g2 W2^T) * gelu'(a)
 
-    # Unrolled: W_t = b_t W + c_t S - sum_j G[t, j] z_j^T g_j
+    # Unrolled, W_t = b_t W + c_t S - sum_j G[t, j] z_j^T g_j, where G = B E diag(theta), c = B e,
+    # and (e, E) and (b, B) are the products of mu and of lam. (This B is not the batch.)
     (e, E), (b, B) = decays(log_mu), decays(log_lam)
     E = E * theta.mT
     G, c = B @ E, (B * e.mT).sum(-1, keepdim=True)
@@ -279,7 +290,8 @@ class Titans(nn.Module):
             u = torch.cat([self.persistent.expand(B, -1, -1), u], dim=1)
         x = with_history(self.qkv(u), 3, state)
         # A causal depthwise convolution: each channel mixes its last four values.
-        x = F.silu(sum(w * x[:, i : i + u.size(1)] for i, w in enumerate(self.conv.to(x.dtype))))
+        taps = [w * x[:, i : i + u.size(1)] for i, w in enumerate(self.conv.to(x.dtype))]
+        x = F.silu(sum(taps[1:], taps[0]))
         q, k, v = (split_heads(part, self.n_head) for part in x.chunk(3, dim=-1))
         q, k = unit(q), unit(k)
         theta, mu, lam = split_heads(self.rates(u).to(u.dtype), 3 * self.n_head).chunk(3, dim=1)

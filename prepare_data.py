@@ -141,7 +141,8 @@ def vocabulary(size: int) -> list[str]:
         merges, ids = (str(download(URLS["gpt2"] + name)) for name in names)
     except OSError as error:
         raise OSError(f"{error}: --vocab 257 needs no download") from None
-    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, ids, *map(SHA256.get, names))
+    merges_hash, ids_hash = (SHA256[name] for name in names)
+    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, ids, merges_hash, ids_hash)
     return [token.decode("latin-1") for token in sorted(ranks, key=ranks.__getitem__)[: size - 1]]
 
 
@@ -255,10 +256,11 @@ def list_files(source: str) -> list[Path]:
     visible = (p for p in path.rglob("*") if "/." not in "/" + p.relative_to(path).as_posix())
     files = sorted((p for p in visible if p.is_file()), key=Path.as_posix)
     texts = [p for p in files if p.name.lower().removesuffix(".gz").endswith(TEXT_SUFFIXES)]
+    texts = [path for path in texts if path.stat().st_size]
     if not texts:
-        raise ValueError(f"{source} has no {' '.join(TEXT_SUFFIXES)} files: name the files to read")
+        raise ValueError(f"{source} has no text in {' '.join(TEXT_SUFFIXES)} files: name some")
     if others := sorted(set(files) - set(texts)):
-        say(f"skipping {len(others)} file(s) not named as text, such as {others[0]}")
+        say(f"skipping {len(others)} file(s), empty or not named as text, such as {others[0]}")
     return texts
 
 
@@ -266,19 +268,17 @@ def split_files(sources: Sequence[str], val: str | None) -> tuple[list[Path], li
     """Training and validation files. No file is in both, and none is read twice."""
 
     def named(path: Path, words: str) -> bool:  # val.txt, wiki.valid.raw, val_00.txt.gz, val/a.txt
-        name = rf"(^|[._ -])({words})[\d_-]*\.\w+(\.gz)?$|^({words})/"
+        name = rf"(^|[._ -])({words})[\d_-]*\.(?!py$)\w+(\.gz)?$|^({words})/"
         inside = [path.relative_to(s).as_posix() for s in sources if path.parent.is_relative_to(s)]
         return any(re.search(name, part, re.IGNORECASE) for part in [path.name, *inside])
 
     files = list({p.resolve(): p for source in sources for p in list_files(source)}.values())
-    val_files = [path for path in files if named(path, "val|valid|validation")]
-    # A corpus with a validation split keeps its test split out of training too.
-    held = [path for path in files if val_files and named(path, "test")]
-    if val:
-        val_files = list_files(val)
-    elif len(files) == 1:
-        val_files = []
-    taken = {path.resolve() for path in val_files + held}
+    val_files = [path for path in files if len(files) > 1 and named(path, "val|valid|validation")]
+    test_files = [path for path in files if len(files) > 1 and named(path, "test")]
+    if test_files:
+        say(f"not training on {len(test_files)} test file(s), such as {test_files[0]}")
+    val_files = list_files(val) if val else val_files
+    taken = {path.resolve() for path in val_files + test_files}
     train_files = [path for path in files if path.resolve() not in taken]
     if sources and not train_files:
         raise ValueError(f"{sources[0]} has only validation and test files: name one to train on")
@@ -289,7 +289,7 @@ def split_files(sources: Sequence[str], val: str | None) -> tuple[list[Path], li
 
 
 def pieces(texts: Iterable[Text]) -> Iterator[str]:
-    """The texts in pieces of bounded size, cut where no token can span the cut. Each ends in EOT."""
+    """The texts, each ending in EOT, in bounded pieces that are cut where no token spans."""
     last_word_end = re.compile(r".*\S(?=[ \n])", re.DOTALL)
     for text in texts:
         rest, ended = "", True
@@ -343,7 +343,7 @@ def write_tokens(path: Path, stream: Iterator[np.ndarray], limit: int | None = N
     count, shown = 0, time.monotonic()
     with path.open("wb") as file:
         for tokens in stream:
-            tokens = tokens[: limit and limit - count]
+            tokens = tokens if limit is None else tokens[: limit - count]
             file.write(tokens.tobytes())
             count += len(tokens)
             if count == limit:

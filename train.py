@@ -15,12 +15,13 @@ import json
 import math
 import os
 import platform
+import re
 import signal
 import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -49,13 +50,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": dict(data="stdlib", vocab=257, layers=6, d_model=128, heads=4, d_ff=384, context=128,
                  steps=1000, batch_tokens=2048, micro_batch=32, lr=3e-3),
     "small": dict(data="tinystories", vocab=8192, layers=9, d_model=384, heads=6, d_ff=1024,
-                  context=512, steps=4000, batch_tokens=2**15, micro_batch=32, lr=2e-3, chunk=64),
+                  context=512, steps=4000, batch_tokens=2**15, micro_batch=16, lr=2e-3, chunk=64),
     "124m": dict(data="fineweb-edu", vocab=50257, layers=12, d_model=768, heads=12, d_ff=2048,
-                 context=1024, steps=19073, batch_tokens=2**19, micro_batch=32, lr=6e-4, **LARGE),
-    "440m": dict(d_model=1024, heads=16, d_ff=4096, steps=57220, micro_batch=8, **PAPER, **LARGE),
+                 context=1024, steps=19073, batch_tokens=2**19, micro_batch=16, lr=6e-4, **LARGE),
+    "440m": dict(d_model=1024, heads=16, d_ff=4096, steps=57220, micro_batch=4, **PAPER, **LARGE),
     "760m": dict(d_model=1536, heads=24, d_ff=4096, steps=95367, micro_batch=4, tied=False,
                  **PAPER, **LARGE),
-    "1.3b": dict(d_model=2048, heads=32, d_ff=5504, steps=190735, micro_batch=4, tied=False,
+    "1.3b": dict(d_model=2048, heads=32, d_ff=5504, steps=190735, micro_batch=2, tied=False,
                  **PAPER, **LARGE),
 }
 # fmt: on
@@ -130,10 +131,14 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         raise ValueError("--lr must be above 0, --warmup from 0 to below 1, and --seed at least 0")
     if args.batch_tokens // args.context % WORLD:
         raise ValueError(f"--batch-tokens must give each of {WORLD} processes as many sequences")
-    if not stored and (Path(args.data) / "meta.json").exists() and given.vocab is None:
+    if stored:
+        if stored["machine"] != describe(pick_device(args.device)):  # so choose these afresh
+            args.dtype, args.compile = given.dtype, given.compile
+        return args
+    if given.vocab is None and (Path(args.data) / "meta.json").exists():
         args.vocab = None  # the token folder's own
-    if not stored and given.micro_batch is None and args.mixer in ("titans", "hope"):
-        args.micro_batch //= 1 if args.preset == "tiny" else 4  # they keep a state for each chunk
+    if given.micro_batch is None and args.mixer in ("titans", "hope"):
+        args.micro_batch //= 2  # backward needs their memory as it was at every chunk
     return args
 
 
@@ -177,11 +182,16 @@ def native_dtype(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def describe(device: torch.device) -> str:
+    return f"{device.type} with {native_dtype(device)}"
+
+
 def settle_machine(args: argparse.Namespace, device: torch.device) -> None:
     """Choose the precision, and whether to compile, where the flags have not."""
-    args.dtype = args.dtype or native_dtype(device)
-    if args.compile is None:  # a cold compile takes about a minute: ask for several of training
+    args.machine, args.dtype = describe(device), args.dtype or native_dtype(device)
+    if args.compile is None:  # the limits are a few times what a cold compile could have trained
         flops = 6 * count_parameters(model_config(args)) * args.steps * args.batch_tokens
+        flops *= 4 if args.mixer == "titans" else 1  # its memory works without parameters
         args.compile = flops > {"cpu": 3e13, "cuda": 3e15}.get(device.type, math.inf)
 
 
@@ -193,7 +203,7 @@ def autocast(device: torch.device, dtype: str) -> contextlib.AbstractContextMana
 
 
 def out_of_memory(error: Exception) -> bool:
-    return any(words in str(error) for words in ("out of memory", "DefaultCPUAllocator"))
+    return bool(re.search("out of memory|DefaultCPUAllocator|Invalid buffer size", str(error)))
 
 
 # ---- Data
@@ -203,8 +213,6 @@ def open_data(args: argparse.Namespace) -> dict[str, Any]:
     """Point args.data at a token folder, preparing it on first use, and return its description."""
     folder = Path(args.data)
     if not (folder / "meta.json").exists():
-        if args.resume:
-            raise ValueError(f"the run's tokens are not in {folder}: give their folder as --data")
         huge = args.data in ("tinystories", "fineweb-edu")  # fetch only what the run will read
         needed = args.steps * args.batch_tokens + 1 if huge else None
         folder = prepare_data.prepare([args.data], args.vocab, max_tokens=needed)
@@ -229,8 +237,8 @@ def read_windows(path: Path, windows: Sequence[int], context: int) -> Tensor:
     rows = np.empty((len(windows), context + 1), "<u2")
     with path.open("rb", buffering=0) as file:
         for row, window in zip(rows, windows, strict=True):
-            file.seek(2 * window * context)
-            if file.readinto(row) != row.nbytes:
+            file.seek(2 * int(window) * context)
+            if file.readinto(row.data) != row.nbytes:
                 raise OSError(f"{path} changed during the run")
     return torch.from_numpy(rows.astype(np.int64))
 
@@ -282,7 +290,7 @@ def show_sample(
 
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
-    """A linear warm-up, then cosine annealing (3.1). OURS: the warm-up's length, and the end at 0."""
+    """Cosine annealing (3.1). OURS: the linear warm-up, and the end at 0."""
     warmup = int(args.warmup * args.steps)
     if step < warmup:
         return args.lr * (step + 1) / warmup
@@ -294,7 +302,8 @@ def make_optimizers(gpt: GPT, name: str) -> list[torch.optim.Optimizer]:
     optimizers: list[torch.optim.Optimizer] = []
     rest = list(gpt.parameters())
     if name == "muon":  # it takes the blocks' projections, at AdamW's rate
-        hidden = [m.weight for m in gpt.blocks.modules() if type(m) is nn.Linear and m.bias is None]
+        layers = [m for m in gpt.blocks.modules() if isinstance(m, nn.Linear)]
+        hidden = [layer.weight for layer in layers if layer.bias is None]
         rest = [p for p in rest if not any(p is weight for weight in hidden)]
         optimizers.append(
             torch.optim.Muon(hidden, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
@@ -308,7 +317,7 @@ def make_optimizers(gpt: GPT, name: str) -> list[torch.optim.Optimizer]:
 
 def batch_loss(model: nn.Module, batch: Tensor) -> Tensor:
     logits, targets = model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
-    # The softmax sums in fp32 anyway. Autocast would make fp32 copies of the largest tensor.
+    # A CPU's autocast would copy the logits, the largest tensor, to fp32. Validation does.
     with torch.autocast(batch.device.type, enabled=False):
         return F.cross_entropy(logits, targets, reduction="none").float().mean()
 
@@ -327,11 +336,12 @@ class Trainer:
         if args.compile:
             # The whole model, loss included. Titans and Hope split it at each scan, into pieces
             # that differ with the width; past 8 of those the rest would silently run uncompiled.
-            torch._dynamo.config.recompile_limit = 256
+            torch._dynamo.config.recompile_limit = 4096
+            torch._dynamo.config.accumulated_recompile_limit = 4096
             self.loss = torch.compile(batch_loss, dynamic=False)
             if device.type == "cpu":  # or the embedding's gradient is summed in a racing order
                 torch.use_deterministic_algorithms(True)
-                torch.utils.deterministic.fill_uninitialized_memory = False
+                torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore
 
     def gradients(self, batch: Tensor) -> Tensor:
         """Accumulate the batch's gradient over micro-batches, and return its mean loss."""
@@ -354,13 +364,13 @@ class Trainer:
             if self.has_stepped or not self.args.compile or out_of_memory(error):
                 raise
             # torch.compile works lazily, so a missing compiler shows only here.
-            say(f"torch.compile failed ({str(error).splitlines()[0][:90]}): going on without it")
+            say(f"torch.compile failed ({error!r:.80}...): going on without it")
             self.loss, self.args.compile = batch_loss, False
             loss = self.gradients(batch)
         self.has_stepped = True
-        for optimizer in self.optimizers:
-            self.scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(self.gpt.parameters(), 1.0, foreach=self.device.type != "mps")
+        # OURS: clip the gradient's norm to 1. In fp16 it is still multiplied by the scale.
+        limit, foreach = self.scaler.get_scale(), self.device.type != "mps"
+        nn.utils.clip_grad_norm_(self.gpt.parameters(), limit, foreach=foreach)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -386,13 +396,30 @@ class Trainer:
 # ---- Checkpoints
 
 
-def save_checkpoint(folder: Path, trainer: Trainer, progress: dict[str, Any]) -> None:
+@dataclass
+class Progress:
+    """What a checkpoint holds besides the settings and the trainer's state."""
+
+    data_hash: str
+    tokenizer: list[str]
+    step: int = 0
+    log: list[dict[str, float]] = field(default_factory=list)
+    seconds: float = 0.0
+    timed_steps: int = 0
+    timed_seconds: float = 0.0
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self.timed_seconds / self.timed_steps
+
+
+def save_checkpoint(folder: Path, trainer: Trainer, progress: Progress) -> None:
     if not all(p.isfinite().all() for p in trainer.gpt.parameters()):
-        raise Diverged(f"the weights are not finite at step {progress['step']}")
+        raise Diverged(f"the weights are not finite at step {progress.step}")
     if RANK == 0:
         settings = {"args": vars(trainer.args), "config": asdict(trainer.gpt.config)}
         with (folder / "ckpt.partial").open("wb") as file:
-            torch.save({"format": FORMAT, **settings, **progress, **trainer.state()}, file)
+            torch.save({"format": FORMAT, **settings, **vars(progress), **trainer.state()}, file)
             file.flush()
             os.fsync(file.fileno())
         (folder / "ckpt.partial").replace(folder / "ckpt.pt")  # the old one stays until now
@@ -413,7 +440,9 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
                 GPT(Config(**checkpoint["config"])).load_state_dict(
                     {name: weight.to("meta") for name, weight in checkpoint["model"].items()}
                 )
-    except Exception:  # a damaged file can fail in any way
+    except Exception as error:  # a damaged file can fail in any way
+        if isinstance(error, PermissionError | MemoryError) or out_of_memory(error):
+            raise
         raise ValueError(f"{path} is damaged, or is not a checkpoint of train.py") from None
     if newer:
         raise ValueError(f"{path} is from a newer release (format {checkpoint['format']}): upgrade")
@@ -425,11 +454,11 @@ def new_run_folder(args: argparse.Namespace, profile: str) -> Path:
     numbered = (Path("runs", f"{args.mixer}-{profile}-{n}") for n in itertools.count(1))
     for folder in [Path(args.out)] if args.out else numbered:
         folder.mkdir(parents=True, exist_ok=True)
-        if not any(folder.iterdir()):
-            with contextlib.suppress(FileExistsError):
+        with contextlib.suppress(FileExistsError):
+            if not any(folder.iterdir()):
                 (folder / "log.jsonl").touch(exist_ok=False)
                 return folder
-    raise ValueError(f"{args.out} is not empty: continue it with --resume, or choose another --out")
+    raise ValueError(f"another run has just taken {args.out}: choose another --out")
 
 
 @contextlib.contextmanager
@@ -448,91 +477,96 @@ def stop_requests() -> Iterator[list[int]]:
 # ---- The run
 
 
-def loop(trainer: Trainer, folder: Path, progress: dict[str, Any], began: float) -> None:
-    args, first = trainer.args, progress["step"]
+def loop(trainer: Trainer, folder: Path, progress: Progress, began: float) -> None:
+    args, first = trainer.args, progress.step
     log_every = min(100, max(1, args.steps // 20))
-    next_save = 0.0 if args.resume is None else time.monotonic() + 20
 
     def save() -> float:
         """Returns when the next is due: in 20 s, or later if that would cost over 2% of the run."""
-        start = time.monotonic()
-        progress["seconds"] = start - began
+        start = time.perf_counter()
+        progress.seconds = start - began
         save_checkpoint(folder, trainer, progress)
-        return time.monotonic() + max(20, 50 * (time.monotonic() - start))
+        return time.perf_counter() + max(20, 50 * (time.perf_counter() - start))
 
     log_path = folder / "log.jsonl" if RANK == 0 else Path(os.devnull)
-    with stop_requests() as stops, log_path.open("w", 1, encoding="ascii") as log:
+    with stop_requests() as stops, log_path.open("w", buffering=1, encoding="ascii") as log:
         # The checkpoint holds the log up to its step, so rows written after it never appear twice.
-        log.writelines(json.dumps(row) + "\n" for row in progress["log"])
-        if not next_save:
-            next_save = save()
+        log.writelines(json.dumps(row) + "\n" for row in progress.log)
+        next_save = save()
         for step in range(first, args.steps):
-            start, lr = time.monotonic(), learning_rate(args, step)
-            loss = trainer.step(get_batch(args, step), lr)
-            shared = torch.stack([loss / WORLD, loss.new_tensor(len(stops))])
+            start, lr = time.perf_counter(), learning_rate(args, step)
+            my_loss = trainer.step(get_batch(args, step), lr)
+            shared = torch.stack([my_loss / WORLD, my_loss.new_tensor(len(stops))])
             if WORLD > 1:
                 dist.all_reduce(shared)  # every process sees one loss and stops at one step
-            mean_loss, stopping = shared.tolist()
-            if not math.isfinite(mean_loss):
-                raise Diverged(f"the loss is {mean_loss} at step {step + 1}")
-            progress["step"], elapsed = step + 1, time.monotonic() - start
-            if step >= first + 2:  # the first steps pay for compiling and warming up
-                progress["timed_steps"] += 1
-                progress["timed_seconds"] += elapsed
-            pace = progress["timed_seconds"] / max(1, progress["timed_steps"]) or elapsed
-            progress["tokens_per_s"] = args.batch_tokens / pace
-            if step == 0 or (step + 1) % log_every == 0 or step + 1 == args.steps:
-                progress["log"].append({"step": step + 1, "loss": mean_loss, "lr": lr})
-                log.write(json.dumps(progress["log"][-1]) + "\n")
-                left = round((args.steps - step - 1) * pace)
-                timing = (
-                    f"{progress['tokens_per_s']:,.0f} tokens/s  {left // 60}m{left % 60:02}s left"
-                )
-                say(f"step {step + 1}/{args.steps}  loss {mean_loss:.4f}  {timing if step else ''}")
-            if stopping or step + 1 == args.steps or time.monotonic() > next_save:
-                next_save = save()
+            loss, stopping = shared.tolist()
+            if not math.isfinite(loss):
+                raise Diverged(f"the loss is {loss} at step {step + 1}")
+            progress.step, elapsed = step + 1, time.perf_counter() - start
+            if (
+                step >= first + 2 or progress.step == args.steps
+            ):  # the first two compile and warm up
+                progress.timed_steps += 1
+                progress.timed_seconds += elapsed
+            if step == 0 or progress.step % log_every == 0 or progress.step == args.steps:
+                progress.log.append({"step": progress.step, "loss": loss, "lr": lr})
+                log.write(json.dumps(progress.log[-1]) + "\n")
+                say(status(args, progress))
+            if stopping or progress.step == args.steps or time.perf_counter() > next_save:
+                if not (stopping and step == first):  # Ctrl-C may have cut the compiler short
+                    next_save = save()
             if stopping:
-                say(f'stopped at step {step + 1}: continue with --resume "{folder}"')
+                say(f'stopped: continue with --resume "{folder}"')
                 raise KeyboardInterrupt
+
+
+def status(args: argparse.Namespace, progress: Progress) -> str:
+    line = f"step {progress.step}/{args.steps}  loss {progress.log[-1]['loss']:.4f}"
+    if progress.timed_steps:
+        left = timedelta(seconds=round((args.steps - progress.step) * progress.seconds_per_step))
+        line += f"  {args.batch_tokens / progress.seconds_per_step:,.0f} tokens/s  {left} left"
+    return line
+
+
+def resume(folder: Path, trainer: Trainer, data_hash: str) -> Progress:
+    checkpoint = load_checkpoint(folder)
+    if checkpoint["data_hash"] != data_hash:
+        raise ValueError(f"{trainer.args.data} is not the data that {folder} was trained on")
+    trainer.restore(checkpoint)
+    return Progress(**{item.name: checkpoint[item.name] for item in fields(Progress)})
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Train, validate, and return what is written to result.json."""
-    began = time.monotonic()
+    began = time.perf_counter()
     profile, _, chart = taper.from_flags(args)
+    model_config(args)  # refuse what can be refused before fetching any data
+    if args.out and not args.resume and RANK == 0 and any(Path(args.out).glob("*")):
+        raise ValueError(f"{args.out} is not empty: --resume it, or choose another --out")
     device = pick_device(args.device)
     if WORLD > 1:
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1)
-        )
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(days=1))
         if RANK == 0:  # one process prepares the data, which can take hours
             open_data(argparse.Namespace(**vars(args)))
         dist.barrier()
     meta = open_data(args)
     config = model_config(args)
-    tokens, params = args.steps * args.batch_tokens, count_parameters(config)
     settle_machine(args, device)
     trainer = Trainer(args, config, device)
-    progress = dict(step=0, log=[], seconds=0.0, timed_steps=0, timed_seconds=0.0, tokens_per_s=0)
-    progress |= {"data_hash": meta["data_hash"], "tokenizer": meta["tokenizer"]}
     if args.resume:
         folder = Path(args.resume)
-        checkpoint = load_checkpoint(folder)
-        if checkpoint["data_hash"] != meta["data_hash"]:
-            raise ValueError(f"{args.data} is not the data that {folder} was trained on")
-        trainer.restore(checkpoint)
-        progress = {name: checkpoint[name] for name in progress}
-        began -= checkpoint["seconds"]
-        del checkpoint
+        progress = resume(folder, trainer, meta["data_hash"])
+        began -= progress.seconds
     else:
         folder = new_run_folder(args, profile) if RANK == 0 else Path()
+        progress = Progress(meta["data_hash"], meta["tokenizer"])
 
+    tokens, params = args.steps * args.batch_tokens, count_parameters(config)
     twin = count_parameters(replace(config, widths=[args.d_ff] * args.layers))
-    say(f"{chart}\n{args.mixer}: {params:,} parameters (uniform twin {twin:,})")
     say(
-        f"{device}, {args.dtype}, {'compiled' if args.compile else 'not compiled'}; run in {folder}"
-    )
-    say(
+        f"{chart}\n{args.mixer}: {params:,} parameters (uniform twin {twin:,})\n"
+        f"{device}, {args.dtype}, {'' if args.compile else 'not '}compiled; run in {folder}\n"
         f"{args.steps:,} steps of {args.batch_tokens // args.context} x {args.context} tokens: "
         f"{tokens / meta['train_tokens']:.2f} passes over the data"
     )
@@ -542,25 +576,30 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             return {}
         with autocast(device, args.dtype):
             loss, bpb, n = validate(
-                trainer.gpt, Path(args.data), meta["tokenizer"], args.val_tokens
+                trainer.gpt, Path(args.data), progress.tokenizer, args.val_tokens
             )
         if not loss < 700:  # NaN, or a perplexity that overflows
             raise Diverged(f"the validation loss is {loss}")
     except Diverged as error:
-        raise Diverged(
-            f"{error}: try a lower --lr; {folder} keeps the last good checkpoint"
-        ) from None
+        advice = f"try a lower --lr; {folder} keeps the last good checkpoint"
+        raise Diverged(f"{error}: {advice}") from None
     result = {
-        **dict(val_loss=loss, val_bpb=bpb, val_tokens=n, params=params, widths=config.widths),
-        **dict(tokens=tokens, tokens_per_s=progress["tokens_per_s"]),
-        **dict(seconds=time.monotonic() - began, data_hash=meta["data_hash"]),
-        **dict(val_hash=meta["val_hash"], config=vars(args)),
+        "val_loss": loss,
+        "val_bpb": bpb,
+        "val_tokens": n,
+        "params": params,
+        "widths": config.widths,
+        "tokens": tokens,
+        "tokens_per_s": args.batch_tokens / progress.seconds_per_step,
+        "seconds": time.perf_counter() - began,
+        "data_hash": meta["data_hash"],
+        "val_hash": meta["val_hash"],
+        "config": vars(args),
     }
     prepare_data.write_whole(folder / "result.json", [json.dumps(result, indent=1).encode()])
     say(f"validation loss {loss:.4f}, perplexity {math.exp(loss):.2f}, {bpb:.3f} bits per byte")
     say(f"{result['seconds']:.0f} s in all. A sample:")
-    bpe = prepare_data.tokenizer(meta["tokenizer"])
-    show_sample(trainer.gpt, bpe, "\n", args.context, device)
+    show_sample(trainer.gpt, prepare_data.tokenizer(meta["tokenizer"]), "\n", args.context, device)
     return result
 
 

@@ -78,12 +78,12 @@ def evaluate(trainer: train.Trainer, batch: torch.Tensor) -> None:
 
 
 def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> None:
-    arms = {"uniform": []} | {
-        f"cosine/{m}": ["--taper=cosine", f"--multiple={m}"] for m in multiples
-    }
+    arms = {"uniform": ["--taper=uniform"]}
+    arms |= {f"cosine/{m}": ["--taper=cosine", f"--multiple={m}"] for m in multiples}
     trainers = []
     for arm_flags in arms.values():
         args = train.parse([*flags, "--mixer", mixer, *arm_flags])
+        args.vocab = args.vocab or train.open_data(args)["vocab_size"]
         device = train.pick_device(args.device)
         train.settle_machine(args, device)
         trainers.append(train.Trainer(args, train.model_config(args), device))
@@ -99,8 +99,8 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
         [partial(model.generate, t.gpt, prompt, 32) for t in trainers], device, budget / 4
     )
     tokens = rows * args.context
-    say(f"\n{mixer}: {device}, {args.dtype}, {rows} x {args.context} tokens a step, "
-        f"{'compiled' if args.compile else 'not compiled'}; matmul peak {peak / 1e9:,.0f} GFLOP/s")  # fmt: skip
+    say(f"\n{mixer}: {device}, {args.dtype}, {'' if args.compile else 'not '}compiled")
+    say(f"{rows} x {args.context} tokens a step; matmul peak {peak / 1e9:,.0f} GFLOP/s")
     say("             train/s  of uniform  of peak  first step   step MB     eval/s  generate/s")
     for i, (arm, trainer) in enumerate(zip(arms, trainers, strict=True)):
         speed = tokens / times[i]
@@ -117,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
     parser.description = "Tokens a second, uniform and tapered. Other flags go to train.py."
     add = parser.add_argument
-    add("--mixers", nargs="+", choices=model.MIXERS, default=list(model.MIXERS))
+    add("--mixers", "--mixer", nargs="+", choices=model.MIXERS, default=list(model.MIXERS))
     add("--multiples", nargs="+", type=train.positive, default=[16], help="a tapered arm for each")
     add("--seconds", type=float, default=8, help="spent timing each backbone's steps (default: 8)")
     args, flags = parser.parse_known_args(argv)

@@ -62,7 +62,7 @@ def summarise(rows: list[Row]) -> list[Summary]:
         elif arm == baseline:
             verdict = "baseline"
         elif math.isnan(difference):
-            verdict = "no baseline to compare with"
+            verdict = "its baseline diverged or is missing"
         elif abs(difference) <= margin:
             verdict = "inconclusive"
         else:

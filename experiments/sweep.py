@@ -11,6 +11,7 @@ import contextlib
 import csv
 import hashlib
 import io
+import itertools
 import json
 import math
 import re
@@ -34,7 +35,7 @@ from prepare_data import say
 class Arm(NamedTuple):
     name: str
     flags: str
-    paper: float | None = None  # the paper's loss minus its baseline's, in nats a token
+    paper: float | None = None  # the paper's loss minus its baseline's, in nats
     baseline: str = "uniform"
 
 
@@ -55,7 +56,7 @@ def tapered(schedule: str, start: float) -> Arm:
 
 
 def backbone(mixer: str) -> list[Arm]:
-    # Table 2's WikiText perplexities at 760M, tapered over uniform. They are per word.
+    # Table 2's WikiText perplexities at 760M, tapered over uniform. These are nats a word.
     ratios = dict(
         attention=21.42 / 21.86, gated=19.98 / 20.74, titans=20.77 / 21.58, hope=20.5 / 20.62
     )
@@ -113,60 +114,59 @@ def finish(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
             shutil.rmtree(folder, ignore_errors=True)
             args.out = str(folder)
         torch.compiler.reset()
+        folder.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # its progress is in log.jsonl
-                train.run(args)
+            with (folder.parent / "latest.txt").open("w", encoding="utf-8") as output:
+                with contextlib.redirect_stdout(output):
+                    train.run(args)
         except train.Diverged as error:
             (folder / "diverged.txt").write_text(str(error), encoding="utf-8")
             return finish(args, folder)
     return json.loads((folder / "result.json").read_bytes())
 
 
-def write_rows(path: Path, rows: list[report.Row]) -> None:
+def add_row(path: Path, row: report.Row) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, report.COLUMNS, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows([*(report.read_rows(path) if path.exists() else []), row])
     prepare_data.write_whole(path, [text.getvalue().encode()])
 
 
 def sweep(name: str, arms: list[Arm], seeds: int, flags: list[str], runs: Path, path: Path) -> None:
-    code, jobs = code_hash(), []
-    for seed in range(seeds):  # seed by seed, so that an unfinished sweep is still paired
-        for arm in arms:
-            argv = [*flags, *arm.flags.split(), "--seed", str(seed)]
-            args = train.parse(argv)
-            data_hash = train.open_data(args)["data_hash"]
-            row = dict(experiment=name, arm=arm.name, seed=str(seed), baseline=arm.baseline)
-            row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
-            row |= dict(code=code, command=shlex.join(["python", "train.py", *argv]))
-            jobs.append((args, runs / identity(args, data_hash, code), row))
-
     rows = report.read_rows(path) if path.exists() else []
     stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
-    for _, _, row in jobs:
-        if (old := stored.get((row["arm"], row["seed"]))) and old | row != old:
-            raise ValueError(
-                f"{path} has {name} rows from other flags, data or code: give another --label or --csv"
-            )
-    left = sum(not (folder / "result.json").exists() for _, folder, _ in jobs)
-    say(f"{name}: {len(jobs)} runs, {left} to train, in {runs}")
-    began, trained = time.monotonic(), 0
-    for number, (args, folder, row) in enumerate(jobs, 1):
-        if (row["arm"], row["seed"]) in stored:
-            left -= not (folder / "result.json").exists()
-            continue
-        trained += not (folder / "result.json").exists()
+    base = train.parse(flags)
+    data_hash, code, jobs = train.open_data(base)["data_hash"], code_hash(), []
+    # Seed by seed, so that an unfinished sweep is still paired.
+    for seed, arm in itertools.product(map(str, range(seeds)), arms):
+        argv = [*flags, *arm.flags.split(), "--seed", seed]
+        args = train.parse([*argv, "--data", base.data, "--vocab", str(base.vocab)])
+        row = dict(experiment=name, arm=arm.name, seed=seed, baseline=arm.baseline, code=code)
+        row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
+        row |= dict(command=shlex.join(["python", "train.py", *argv]))
+        old = stored.get((arm.name, seed))
+        if old is None:
+            jobs.append((args, runs / identity(args, data_hash, code), row))
+        elif old | row != old:
+            raise ValueError(f"{name} in {path} has other flags, data or code: change --label")
+
+    new = [folder for _, folder, _ in jobs if not (folder / "result.json").exists()]
+    say(f"{name}: {seeds * len(arms)} runs, {len(new)} of them still to train")
+    say(f"the current run's output is in {runs / 'latest.txt'}")
+    began = time.monotonic()
+    for args, folder, row in jobs:
         result = finish(args, folder)
-        row |= dict(
-            val_loss=f"{result['val_loss']:.5f}", tokens_per_s=f"{result['tokens_per_s']:.0f}"
-        )
-        rows.append(row)
-        write_rows(path, rows)
-        minutes = (time.monotonic() - began) / max(trained, 1) * (left - trained) / 60
-        loss = "DIVERGED" if row["val_loss"] == "nan" else row["val_loss"]
-        say(f"{number}/{len(jobs)} {row['arm']}, seed {row['seed']}: {loss} in {folder.name}"
-            + f", {minutes:.0f} min left" * bool(trained))  # fmt: skip
+        row["val_loss"] = f"{result['val_loss']:.5f}"
+        row["tokens_per_s"] = f"{result['tokens_per_s']:.0f}"
+        add_row(path, row)
+        loss = "DIVERGED" if math.isnan(result["val_loss"]) else row["val_loss"]
+        line = f"{row['arm']}, seed {row['seed']}: {loss} in {folder.name}"
+        if folder in new:
+            done = new.index(folder) + 1
+            minutes = (time.monotonic() - began) / done * (len(new) - done) / 60
+            line += f" ({done}/{len(new)}, {minutes:.0f} min left)"
+        say(line)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

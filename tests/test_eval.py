@@ -188,10 +188,11 @@ def test_the_prompts_are_rulers():
     one, (value,) = evaluation.niah_prompt("S-NIAH-3", 700, BYTES, ["Hay."], random.Random(0))
     key = re.search(r"uuids for (\S+) is", one)[1]
     assert one.replace("Hay. ", "").replace(" Hay.", "") == (
-        "A special magic uuid is hidden within the following text. Make sure to memorize it. I will "
-        f"quiz you about the uuid afterwards.\nOne of the special magic uuids for {key} is: {value}."
-        f"\nWhat is the special magic uuid for {key} mentioned in the provided text? The special "
-        f"magic uuid for {key} mentioned in the provided text is"
+        "A special magic uuid is hidden within the following text. Make sure to memorize it. "
+        "I will quiz you about the uuid afterwards.\n"
+        f"One of the special magic uuids for {key} is: {value}.\n"
+        f"What is the special magic uuid for {key} mentioned in the provided text? "
+        f"The special magic uuid for {key} mentioned in the provided text is"
     )
     four, _ = evaluation.niah_prompt("MQ-NIAH", 1024, BYTES, ["Hay."], random.Random(0))
     assert four.startswith("Some special magic numbers are hidden") and four.endswith("text are")
@@ -203,6 +204,18 @@ def test_the_prompts_are_rulers():
 
 def test_val_repeats_the_runs_own_figure(run):
     assert scores("a --tasks val")["val"]["loss"] == pytest.approx(run["val_loss"], abs=1e-6)
+
+
+def test_val_finds_moved_tokens_and_does_not_compare_other_data(run, capsys):
+    Path("other.txt").write_text(prose(900, seed=1), encoding="utf-8")
+    flags = "--data other.txt --layers 1 --context 32 --steps 1 --device cpu --out b"
+    train.run(train.parse(flags.split()))
+    scores("a b --tasks val")
+    assert "other data" in capsys.readouterr().out
+    Path(run["config"]["data"]).rename("moved")
+    with pytest.raises(SystemExit, match="not scored: val"):
+        scores("a --tasks val")
+    assert scores("a --tasks val --val-data moved")["val"]["n"] == run["val_tokens"]
 
 
 def test_a_partial_file_is_marked_and_the_average_says_what_it_lacks(run, capsys):

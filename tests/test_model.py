@@ -43,6 +43,14 @@ def test_hope_equals_the_slow_version(length):
     assert_same_function(random_gpt("hope").double().blocks[0].mlp, slow_mixers.hope, length, 1e-9)
 
 
+@pytest.mark.parametrize("mixer", ["titans", "hope"])
+def test_recomputing_a_long_sequence_keeps_its_gradients(mixer, monkeypatch):
+    gpt, tokens = random_gpt(mixer, widths=[16], context=1024, chunk=64), random_tokens(1, 2100)
+    recomputed = torch.autograd.grad(gpt(tokens).sum(), gpt.parameters())
+    monkeypatch.setattr(model, "recomputed", lambda step, *inputs: step(*inputs))
+    torch.testing.assert_close(recomputed, torch.autograd.grad(gpt(tokens).sum(), gpt.parameters()))
+
+
 @every_mixer
 def test_no_later_token_and_no_other_row_changes_a_logit(mixer):
     gpt, tokens = random_gpt(mixer), random_tokens(2, 40)

@@ -15,6 +15,7 @@ from conftest import ROOT, slow
 
 import model
 import train
+from experiments import bench
 
 SMALL = "--layers 2 --d-model 32 --heads 2 --d-ff 64 --context 16 --chunk 8 --batch-tokens 64"
 SMALL += " --taper cosine --steps 20 --device cpu --data corpus.txt"
@@ -67,7 +68,7 @@ def test_it_learns_and_resumes_bit_for_bit(mixer, flags, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(f"{flags} --out broken")
     assert not Path("broken/result.json").exists()
-    train.run(train.parse(["--resume", "broken"]))
+    run(f"{flags} --out broken --resume broken")  # the same command again
     assert_same_run("whole", "broken")
 
 
@@ -128,6 +129,35 @@ def test_a_preset_is_the_size_of_its_name(preset):
     size = float(preset[:-1]) * {"m": 1e6, "b": 1e9}[preset[-1]]
     config = train.model_config(train.parse(["--preset", preset, "--taper", "cosine"]))
     assert train.count_parameters(config) == pytest.approx(size, rel=0.05)
+
+
+@slow
+@pytest.mark.parametrize("mixer", model.MIXERS)
+@pytest.mark.parametrize("preset", ["440m", "1.3b"])
+def test_large_presets_fit_in_80_gb(preset, mixer):
+    """What real, uncompiled blocks hold for backward on one row, scaled to the whole model."""
+    args = train.parse(["--preset", preset, "--mixer", mixer])
+    config, h = train.model_config(args), torch.randn(1, args.context, args.d_model)
+    block = model.Block(config, args.d_ff)
+    model.initialise(block, config)
+
+    def peak(depth):
+        with torch.autocast("cpu"):
+            stack = torch.nn.Sequential(*[block] * depth)
+            return bench.peak_memory(lambda: stack(h.requires_grad_()), h.device)
+
+    row = args.layers * (peak(2) - peak(1)) + 8 * args.context * args.vocab
+    # A parameter takes 18 bytes: itself, its gradient and Adam's two moments, and a bf16 copy.
+    total = args.micro_batch * row + 18 * train.count_parameters(config)
+    print(f"{preset} {mixer}: {row / 1e9:.1f} GB a row, {total / 1e9:.0f} GB in all")
+    assert 20e9 < total < 72e9
+
+
+def test_resuming_on_other_hardware_chooses_the_precision_again(monkeypatch):
+    monkeypatch.setattr(train, "native_dtype", lambda _: "fp16")
+    run("--steps 2 --out a")
+    monkeypatch.setattr(train, "native_dtype", lambda _: "fp32")
+    assert train.run(train.parse(["--resume", "a"]))["config"]["dtype"] == "fp32"
 
 
 def test_running_twice_never_overwrites():
@@ -218,25 +248,26 @@ def test_a_compiled_run_follows_the_plain_one_and_resumes(mixer, monkeypatch, ca
 
 
 @pytest.mark.parametrize("mixer", ["titans", "hope"])
-def test_more_chunks_do_not_mean_more_to_compile(mixer):
+@pytest.mark.parametrize("lengths", [(768, 1024), (2560, 4096)])  # the longer are recomputed
+def test_more_chunks_do_not_mean_more_to_compile(mixer, lengths):
     def nodes_compiled(length):
         nodes = []
         torch.compiler.reset()
-        gpt = model.GPT(model.Config(257, 16, 2, [16], mixer, context=16, chunk=8))
+        gpt = model.GPT(model.Config(257, 16, 2, [16], mixer, context=256, chunk=64))
         count = lambda graph, _: nodes.append(len(graph.graph.nodes)) or graph  # noqa: E731
         torch.compile(gpt, backend=count, dynamic=False)(torch.zeros(2, length, dtype=torch.long))
         return sum(nodes)
 
-    assert nodes_compiled(256) == nodes_compiled(64) > 0
+    assert nodes_compiled(lengths[0]) == nodes_compiled(lengths[1]) > 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tried on Linux only")
 def test_two_processes_match_one_and_resume():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2"]
     launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    launch += ["--local-addr", "127.0.0.1", str(ROOT / "train.py")]
+    launch += ["--local-addr", "127.0.0.1", "--", str(ROOT / "train.py")]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    flags = "--dtype fp32 --micro-batch 1 --steps 100"
+    flags = "--dtype fp32 --micro-batch 1 --steps 100 --start 1.25"
     start = [*launch, *SMALL.split(), *flags.split(), "--out"]
     subprocess.run([*start, "two"], check=True, env=env)
     two = json.loads(Path("two/result.json").read_bytes())
