@@ -316,6 +316,8 @@ def encode(texts: Iterable[Text], encoding: tiktoken.Encoding) -> Iterator[np.nd
         data = np.frombuffer(piece.encode().replace(EOT.encode(), b"\xff"), np.uint8)
         return data.astype("<u2") + (data == 255)  # UTF-8 never uses 255, so it can stand for 256
 
+    # Let this thread use the tokenizer first. If a worker does, the pool runs at half the speed.
+    encode_piece("It's 1 word,  or\n\n two. ")
     workers = os.cpu_count() or 1
     queue: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(workers) as pool:
