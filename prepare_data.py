@@ -32,7 +32,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 FORMAT = 1
 EOT = "<|endoftext|>"
-BLOCK = 1 << 18  # characters that are read and tokenised at a time
+BLOCK = 1 << 16  # characters that are read and tokenised at a time
 HELD_OUT = 500_000  # most tokens taken for validation from a corpus that has no such split
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tex", ".py")
 CORPORA = ("stdlib", "shakespeare", "tinystories", "wikitext-103", "fineweb-edu")

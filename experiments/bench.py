@@ -87,13 +87,14 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
         device = train.pick_device(args.device)
         train.settle_machine(args, device)
         trainers.append(train.Trainer(args, train.model_config(args), device))
-    rows = min(args.batch_tokens // args.context, args.micro_batch)  # one pass, to keep it short
+    rows = min(args.batch_tokens // args.context, 8 * args.micro_batch)  # to keep a step short
     batch = torch.randint(args.vocab, (rows, args.context + 1), device=device)
     steps: list[Callable[[], object]] = [partial(t.step, batch, 1e-4) for t in trainers]
     first = [seconds(step, device) for step in steps]
     peak = matmul_peak(device, args.dtype)
     times = interleaved(steps, device, budget)
-    evaluation = interleaved([partial(evaluate, t, batch) for t in trainers], device, budget / 4)
+    part = batch[: args.micro_batch]
+    evaluation = interleaved([partial(evaluate, t, part) for t in trainers], device, budget / 4)
     prompt = batch[:1, : max(1, args.context // 2)]
     generation = interleaved(
         [partial(model.generate, t.gpt, prompt, 32) for t in trainers], device, budget / 4
@@ -108,7 +109,7 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
         trainer.gpt.zero_grad()
         say(
             f"{arm:10} {speed:9,.0f} {times[0] / times[i]:11.3f} {share:8.1%} {first[i]:9.1f} s "
-            f"{peak_memory(steps[i], device) / 1e6:9,.0f} {tokens / evaluation[i]:10,.0f} "
+            f"{peak_memory(steps[i], device) / 1e6:9,.0f} {len(part) * args.context / evaluation[i]:10,.0f} "
             f"{32 / generation[i]:11,.0f}"
         )
 
