@@ -99,7 +99,7 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
     generation = interleaved(
         [partial(model.generate, t.gpt, prompt, 32) for t in trainers], device, budget / 4
     )
-    tokens = rows * args.context
+    tokens, scored = rows * args.context, len(part) * args.context
     say(f"\n{mixer}: {device}, {args.dtype}, {'' if args.compile else 'not '}compiled")
     say(f"{rows} x {args.context} tokens a step; matmul peak {peak / 1e9:,.0f} GFLOP/s")
     say("             train/s  of uniform  of peak  first step   step MB     eval/s  generate/s")
@@ -109,7 +109,7 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
         trainer.gpt.zero_grad()
         say(
             f"{arm:10} {speed:9,.0f} {times[0] / times[i]:11.3f} {share:8.1%} {first[i]:9.1f} s "
-            f"{peak_memory(steps[i], device) / 1e6:9,.0f} {len(part) * args.context / evaluation[i]:10,.0f} "
+            f"{peak_memory(steps[i], device) / 1e6:9,.0f} {scored / evaluation[i]:10,.0f} "
             f"{32 / generation[i]:11,.0f}"
         )
 

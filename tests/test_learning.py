@@ -1,10 +1,15 @@
-"""That the memories are used, shown by training small models. Minutes on two cores."""
+"""That the memories are used, and that retrieval can be measured: small models are trained."""
+
+import functools
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import SHARED, needs_download, needs_shared, slow
+from torch.nn.utils.rnn import pad_sequence
 
+import eval as evaluation
 import model
 import prepare_data
 import train
@@ -45,10 +50,50 @@ def test_titans_recalls_from_chunks_back_and_only_through_its_writes():
 @needs_shared
 @needs_download
 def test_hope_beats_itself_with_its_memory_off():
-    books = prepare_data.prepare([str(SHARED / "data/books")], 4096, max_tokens=10**6)
-    flags = f"--mixer hope --layers 2 --steps 200 --val-tokens 32768 --data {books} --out a"
+    books = prepare_data.prepare([str(SHARED / "data/books")], 4096, max_tokens=10**7)
+    flags = f"--mixer hope --layers 1 --steps 500 --val-tokens 32768 --data {books} --out a"
+    flags += " --optimizer muon --lr 0.01"
     loss = train.run(train.parse([*flags.split(), "--device", "cpu"]))["val_loss"]
     checkpoint = torch.load("a/ckpt.pt", weights_only=True)
     gpt = model.GPT(model.Config(**checkpoint["config"]))
     gpt.load_state_dict({k: 0 * w if "gamma" in k else w for k, w in checkpoint["model"].items()})
-    assert train.validate(gpt, books, checkpoint["tokenizer"], 32768)[0] > loss + 0.01
+    without = train.validate(gpt, books, checkpoint["tokenizer"], 32768)[0]
+    print(f"Hope: {loss:.4f}, without its memory {without:.4f}")
+    assert without > loss + 0.01
+
+
+@needs_download
+def test_a_model_trained_on_needle_prompts_retrieves():
+    bpe, rng = prepare_data.tokenizer(prepare_data.vocabulary(4096)), random.Random(0)
+    gpt, cpu = model.GPT(model.Config(4096, 128, 2, [128, 128], context=384)), torch.device("cpu")
+    hay = "Some grass grows here. It rains a lot, they say. Nobody minds that much.".split()
+    subject = evaluation.Subject(gpt, bpe, 384, cpu)
+
+    def score():  # its prompts have another seed than the training prompts
+        answer = functools.partial(evaluation.greedy_answers, subject, 8192)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(evaluation, "NIAH", {"S-NIAH-1": evaluation.NIAH["S-NIAH-1"]})
+            return evaluation.score_niah(answer, bpe, hay, [384], 100)["S-NIAH-1@384"]
+
+    before, steps = score(), 600
+    optimizers = train.make_optimizers(gpt, "muon")
+    for step in range(steps):
+        rows, labels = [], []
+        for _ in range(16):
+            prompt, (value,) = evaluation.niah_prompt("S-NIAH-1", 384, bpe, hay, rng)
+            asked, answer = bpe.encode(prompt), bpe.encode(f": {value}.")
+            rows.append(torch.tensor(asked + answer))
+            labels.append(torch.tensor([-1] * len(asked) + answer))
+        tokens = pad_sequence(rows, batch_first=True)[:, :-1]
+        targets = pad_sequence(labels, batch_first=True, padding_value=-1)[:, 1:]
+        gpt.zero_grad()
+        with train.autocast(cpu, train.native_dtype(cpu)):
+            logits = gpt.head(gpt.features(tokens)[targets >= 0])
+            F.cross_entropy(logits, targets[targets >= 0]).backward()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = 4e-3 * min((step + 1) / 20, 1 - step / steps)
+            optimizer.step()
+    after = score()
+    print(f"S-NIAH-1: {before:.0f} before training, {after:.0f} after")
+    assert before == 0 and after > 50
