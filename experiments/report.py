@@ -109,6 +109,7 @@ def draw(summaries: list[Summary], path: Path) -> None:
         labels.append(f"{s.row['experiment']}: " * several + f"{s.row['arm']} (n = {s.seeds})")
     paper = [float(s.row["paper"] or "nan") for s in compared]
     right.plot(paper, range(len(paper)), "kx", label="the paper (one seed)")
+    right.locator_params(axis="x", nbins=5)
     right.axvline(0, color="grey", linewidth=1)
     right.set_yticks(range(len(labels)), labels)
     right.set(xlabel="validation loss minus uniform's (nats)", ylim=(len(labels) - 0.5, -0.5))

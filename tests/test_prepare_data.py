@@ -119,6 +119,13 @@ def test_tokens_are_reused_only_while_the_text_is_the_same(corpus):
         prepare([corpus], out=first)
 
 
+def test_a_folder_named_like_a_corpus_is_not_passed_over(server):
+    write("shakespeare/sonnets.txt", prose(100))
+    with pytest.raises(ValueError, match="write ./shakespeare"):
+        prepare(["shakespeare"])
+    assert text(prepare(["./shakespeare"]), "val", "train") == prose(100) + EOT
+
+
 def test_the_standard_library_is_about_ten_megabytes_of_python():
     out = prepare(["stdlib"])
     assert 5e6 < prepare_data.load_meta(out)["train_tokens"] < 15e6
