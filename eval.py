@@ -571,12 +571,8 @@ def niah_prompt(
     if count == 1:
         opening, ask, are, query = f"A special magic {kind} is", "is the", "is", keys[0]
     else:
-        opening, ask, are, kind = (
-            f"Some special magic {kind}s are",
-            "are all the",
-            "are",
-            kind + "s",
-        )
+        kind += "s"
+        opening, ask, are = f"Some special magic {kind} are", "are all the", "are"
         query = f"{', '.join(keys[:-1])}, and {keys[-1]}"
     wanted = f"special magic {kind} for {query} mentioned in the provided text"
 

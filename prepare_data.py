@@ -397,7 +397,7 @@ def prepare(
     if max_tokens is not None and max_tokens < 1:
         raise ValueError("--max-tokens must be at least 1")
     names = [source for source in sources if source in CORPORA]
-    for name in filter(os.path.exists, names):
+    if name := next(filter(os.path.exists, names), None):
         raise ValueError(f"{name} is both a corpus and a path here: write ./{name}, or rename it")
     train_files, val_files = split_files([s for s in sources if s not in CORPORA], val)
     # What the tokens depend on. A change to any of it, an edited file included, makes a new folder.

@@ -503,9 +503,8 @@ def loop(trainer: Trainer, folder: Path, progress: Progress, began: float) -> No
             if not math.isfinite(loss):
                 raise Diverged(f"the loss is {loss} at step {step + 1}")
             progress.step, elapsed = step + 1, time.perf_counter() - start
-            if (
-                step >= first + 2 or progress.step == args.steps
-            ):  # the first two compile and warm up
+            # The first two steps compile and warm up, so they are not timed.
+            if step >= first + 2 or progress.step == args.steps:
                 progress.timed_steps += 1
                 progress.timed_seconds += elapsed
             if step == 0 or progress.step % log_every == 0 or progress.step == args.steps:

@@ -68,11 +68,8 @@ def backbone(mixer: str) -> list[Arm]:
 
 
 STARTS = [1.25, 1.375, 1.5, 1.625, 1.75]
-UNIFORM, BEST, REVERSED = (
-    Arm("uniform", "--taper uniform"),
-    tapered("cosine", 1.5),
-    tapered("cosine", 0.5),
-)
+UNIFORM = Arm("uniform", "--taper uniform")
+BEST, REVERSED = tapered("cosine", 1.5), tapered("cosine", 0.5)
 EXPERIMENTS = {
     "headline": [UNIFORM, BEST, REVERSED],
     "groups": [
@@ -133,11 +130,15 @@ def add_row(path: Path, row: report.Row) -> None:
     prepare_data.write_whole(path, [text.getvalue().encode()])
 
 
-def sweep(name: str, arms: list[Arm], seeds: int, flags: list[str], runs: Path, path: Path) -> None:
+def sweep(
+    experiment: str, label: str | None, seeds: int, flags: list[str], runs: Path, path: Path
+) -> str:
+    """Add the experiment's missing rows to the CSV at `path`. Returns the name they go under."""
+    base, arms = train.parse(flags), EXPERIMENTS[experiment]
+    data_hash, code, jobs = train.open_data(base)["data_hash"], code_hash(), []
+    name = label or f"{experiment}-{digest([flags, data_hash, code])[:6]}"
     rows = report.read_rows(path) if path.exists() else []
     stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
-    base = train.parse(flags)
-    data_hash, code, jobs = train.open_data(base)["data_hash"], code_hash(), []
     # Seed by seed, so that an unfinished sweep is still paired.
     for seed, arm in itertools.product(map(str, range(seeds)), arms):
         argv = [*flags, *arm.flags.split(), "--seed", seed]
@@ -167,6 +168,7 @@ def sweep(name: str, arms: list[Arm], seeds: int, flags: list[str], runs: Path, 
             minutes = (time.monotonic() - began) / done * (len(new) - done) / 60
             line += f" ({done}/{len(new)}, {minutes:.0f} min left)"
         say(line)
+    return name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -181,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, flags = parser.parse_known_args(argv)
     if args.label and not re.fullmatch(r"[A-Za-z][\w.-]*", args.label, re.ASCII):
         parser.error("--label must be a letter, then letters, digits, dots, dashes or underscores")
-    given = train.make_parser().parse_args([*flags, "--seed", "0"])
+    given = train.make_parser().parse_args(flags)
     for name in ["taper", "start", "end", "groups", "resume", "out"]:
         if getattr(given, name) is not None:
             parser.error(f"the experiment sets --{name} itself")
@@ -189,10 +191,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if any(flag.split("=")[0] == name for flag in flags):
             parser.error(f"the experiment sets {name} itself")
     with train.one_line_errors():
-        setup = [flags, train.open_data(train.parse(flags))["data_hash"], code_hash()]
-        name = args.label or f"{args.experiment}-{digest(setup)[:6]}"
         path = args.csv or args.out / "results.csv"
-        sweep(name, EXPERIMENTS[args.experiment], args.seeds, flags, args.out, path)
+        name = sweep(args.experiment, args.label, args.seeds, flags, args.out, path)
         report.main([str(path), name, "--figure", str(args.out / f"{name}.png")])
 
 
