@@ -5,6 +5,7 @@
     python eval.py gpt2
 
 Prompts and scoring follow lm-evaluation-harness, zero-shot; retrieval follows RULER.
+The method is all in the first half; from load() on come models, files and flags.
 """
 
 import argparse
@@ -42,83 +43,15 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 
-# ---- The models
-
-
-class Dense(nn.Module):
-    """x W + b. In fp32 on a CPU it calls oneDNN, twice as fast as torch's default on AMD cores."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, onednn: bool) -> None:
-        super().__init__()
-        self.weight, self.bias = weight.contiguous().to_mkldnn() if onednn else weight, bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous().to_mkldnn() if self.weight.is_mkldnn else x
-        return F.linear(x, self.weight, self.bias).to_dense()
-
-
-class GPT2(nn.Module):
-    """Pretrained GPT-2 behind model.GPT's interface, so that one piece of code scores both."""
-
-    def __init__(self, name: str, device: torch.device, dtype: str) -> None:
-        super().__init__()
-        try:
-            import transformers
-        except ImportError:
-            raise ValueError(f"{name} needs the gpt2 extra: pip install transformers") from None
-        transformers.logging.disable_progress_bar()
-        net: Any = transformers.GPT2Model.from_pretrained(f"openai-community/{name}")
-        net.eval().requires_grad_(False).to(device)
-        onednn = device.type == "cpu" and dtype == "fp32" and torch.backends.mkldnn.is_available()
-        for block in net.h:
-            block.mlp.act = nn.GELU("tanh")  # the same function, in one kernel
-            for owner in block.attn, block.mlp:
-                for key, layer in owner.named_children():
-                    if key.startswith("c_"):
-                        setattr(owner, key, Dense(layer.weight.T, layer.bias, onednn))
-            block.norm = block.ln_1
-        self.net, self.blocks, self.norm = net, net.h, net.ln_f
-        self.head = Dense(net.wte.weight, None, onednn)
-
-    def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
-        start = model.tokens_seen(model.state_of(self.blocks[0], cache))
-        h = self.net.wte(tokens) + self.net.wpe.weight[start : start + tokens.size(1)]
-        for block in self.blocks:
-            qkv = block.attn.c_attn(block.norm(h)).chunk(3, dim=-1)
-            q, k, v = (model.split_heads(x, self.net.config.n_head) for x in qkv)
-            heads = model.attend(q, k, v, model.state_of(block, cache))
-            z = h + block.attn.c_proj(model.merge_heads(heads))
-            h = z + block.mlp(block.ln_2(z))
-        return self.norm(h)
-
-
 @dataclass
 class Subject:
     """A model under test."""
 
-    net: model.GPT | GPT2
+    net: model.LanguageModel
     bpe: tiktoken.Encoding
     context: int
     device: torch.device
     run: Row | None = None  # what its checkpoint says besides the weights; None for GPT-2
-
-
-def is_gpt2(name: str) -> bool:
-    return name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-
-
-def load(name: str, device: torch.device, dtype: str = "fp32") -> Subject:
-    if is_gpt2(name):
-        bpe = prepare_data.tokenizer(prepare_data.vocabulary(50257))
-        return Subject(GPT2(name, device, dtype), bpe, 1024, device)
-    run = train.load_checkpoint(Path(name))
-    gpt = model.GPT(model.Config(**run["config"]))
-    gpt.load_state_dict(run.pop("model"))
-    del run["optimizers"]
-    if run["step"] < run["args"]["steps"]:
-        say(f"note: {name} is unfinished, at step {run['step']} of {run['args']['steps']}")
-    bpe = prepare_data.tokenizer(run["tokenizer"])
-    return Subject(gpt.to(device), bpe, gpt.config.context, device, run)
 
 
 # ---- The tasks: from a row of a file to a question
@@ -139,7 +72,8 @@ def lambada(row: Row) -> Question:
 
 
 def piqa(row: Row) -> Question:
-    return choose(f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], row["label"])
+    answers = [row["sol1"], row["sol2"]]
+    return choose(f"Question: {row['goal']}\nAnswer:", answers, int(row["label"]))
 
 
 def hellaswag(row: Row) -> Question:
@@ -167,12 +101,35 @@ def arc(row: Row) -> Question:
 
 def siqa(row: Row) -> Question:
     answers = [row["answerA"], row["answerB"], row["answerC"]]
-    return choose(f"Q: {row['context']} {row['question']}\nA:", answers, row["label"] - 1)
+    return choose(f"Q: {row['context']} {row['question']}\nA:", answers, int(row["label"]) - 1)
 
 
 def boolq(row: Row) -> Question:
     context = f"{row['passage']}\nQuestion: {row['question']}?\nAnswer:"
     return choose(context, ["no", "yes"], int(row["label"]))
+
+
+def wikitext_documents(text: str) -> list[str]:
+    documents: list[list[str]] = [[]]
+    for line in text.split("\n"):
+        title = line.replace("= = =", "===").replace("= =", "==").strip()
+        if title.startswith("= ") and title.endswith(" ="):
+            documents.append([])
+        documents[-1].append(line)
+    return [document for document in map("\n".join, documents) if document.strip()]
+
+
+def detokenise(text: str) -> str:
+    """Undo WikiText's spacing, by the harness's rules and in its order."""
+    text = re.sub(r" @([-,.])@ ", r"\1", text.replace("s '", "s'"))
+    for mark in ":;.!?,":
+        text = text.replace(f" {mark} ", f"{mark} ")
+    for left, right in "()", "[]", "{}", '""', "''":
+        pair = rf"({re.escape(left)})\s*([^{re.escape(right)}]*?)\s*({re.escape(right)})"
+        text = re.sub(pair, r"\1\2\3", text)
+    for old in "= = = =", "= = =", "= =", " \N{DEGREE SIGN} ", " \n", "\n ":
+        text = text.replace(old, old.replace(" ", ""))
+    return text.replace(" N ", " 1 ").replace(" 's", "'s")
 
 
 class Task(NamedTuple):
@@ -198,7 +155,380 @@ TASKS = {
 EIGHT = [name for name, task in TASKS.items() if task.question]
 
 
-# ---- Their files
+# ---- Metrics
+
+
+def score_task(subject: Subject, name: str, questions: list[Question], budget: int) -> Row:
+    result: Row = {"n": len(questions), "partial": len(questions) != TASKS[name].rows}
+    if name == "wikitext":
+        return result | perplexities(subject, [q.candidates[0][1] for q in questions], budget)
+    scores, greedy = log_likelihoods(subject, questions, budget, name)
+    if name == "lambada":  # there is nothing to choose from: the model must produce the word
+        result |= mean_and_error("acc", [is_greedy for (is_greedy,) in greedy])
+        return result | {"perplexity": exp(-statistics.fmean(s for (s,) in scores)), "chance": 0.0}
+    for metric in TASKS[name].metrics:
+        hits = [is_right(q, row, metric) for q, row in zip(questions, scores, strict=True)]
+        result |= mean_and_error(metric, hits)
+    if name == "boolq":  # always giving the commoner answer beats guessing
+        yes = statistics.fmean(question.gold for question in questions)
+        return result | {"majority": max(yes, 1 - yes)}
+    return result | {"chance": statistics.fmean(1 / len(q.candidates) for q in questions)}
+
+
+def is_right(question: Question, scores: list[float], metric: str) -> bool:
+    """The model's answer is the likeliest candidate; for acc_norm, the likeliest per character."""
+    if metric == "acc_norm":
+        lengths = [max(1, len(text) - 1) for _, text in question.candidates]  # less the space
+        scores = [score / length for score, length in zip(scores, lengths, strict=True)]
+    return scores.index(max(scores)) == question.gold
+
+
+def perplexities(subject: Subject, texts: list[str], budget: int) -> Row:
+    """WikiText's, by the word and by the byte, so that any two tokenizers can be compared."""
+    documents = [Question([("", detokenise(text))]) for text in texts]
+    nats = -sum(score for (score,) in log_likelihoods(subject, documents, budget, "wikitext")[0])
+    per_word = nats / sum(len(re.split(r"\s+", text)) for text in texts)  # before detokenising
+    per_byte = nats / sum(len(text.encode()) for text in texts)
+    return {
+        "word_perplexity": exp(per_word),
+        "byte_perplexity": exp(per_byte),
+        "bits_per_byte": per_byte / math.log(2),
+    }
+
+
+def average(results: dict[str, Row]) -> Row:
+    """Table 2's last column, over those of its eight tasks that were scored."""
+    rows = [(results[name], TASKS[name].metrics[0]) for name in EIGHT if name in results]
+    errors = [row[f"{metric}_stderr"] for row, metric in rows]
+    return {
+        "acc": statistics.fmean(row[metric] for row, metric in rows),
+        "acc_stderr": None if None in errors else math.hypot(*errors) / len(rows),
+        "chance": statistics.fmean(row.get("majority") or row["chance"] for row, _ in rows),
+        "n": len(rows),
+        "partial": any(row["partial"] for row, _ in rows),
+        "missing": [name for name in EIGHT if name not in results],
+    }
+
+
+def mean_and_error(metric: str, values: Sequence[float]) -> Row:
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {metric: statistics.fmean(values), f"{metric}_stderr": error}
+
+
+def exp(x: float) -> float:
+    return math.exp(min(x, 700))  # an untrained model's word perplexity can overflow
+
+
+def score_val(subject: Subject, folder: Path, val_hash: str) -> Row:
+    """The run's own validation tokens, in mixed precision if it was trained so."""
+    assert isinstance(subject.net, model.GPT) and subject.run
+    args, tokens, device = subject.run["args"], subject.run["tokenizer"], subject.device
+    with train.autocast(device, "fp32" if args["dtype"] == "fp32" else train.native_dtype(device)):
+        loss, bpb, n = train.validate(subject.net, folder, tokens, args["val_tokens"])
+    return dict(loss=loss, perplexity=exp(loss), bits_per_byte=bpb, n=n, val_hash=val_hash)
+
+
+# ---- Log-likelihoods
+#
+# A candidate's score is the sum of its tokens' log-probabilities. One pass for each would do, as in
+# test_scores_equal_one_plain_pass_per_candidate. It is faster to read what they share only once:
+#
+#   Question: Which is wet?\nAnswer  : rain        a Fork: its stem is read into the cache,
+#                                    : dry sand    and each Pass goes on from a copy of that
+
+
+def windows(subject: Subject, context: str, continuation: str) -> Iterator[tuple[list[int], int]]:
+    """(tokens, how many at the end are scored), such that each of the continuation's is once."""
+    encode = subject.bpe.encode_ordinary  # a literal <|endoftext|> is text here
+    before = encode(context.rstrip())  # whitespace at the border goes with the continuation
+    new = encode(context + continuation)[len(before) :]
+    tokens = (before or [subject.bpe.eot_token]) + new
+    for start in range(len(tokens) - len(new), len(tokens), subject.context):
+        stop = min(start + subject.context, len(tokens))
+        yield tokens[max(0, stop - subject.context - 1) : stop], stop - start
+
+
+class Pass(NamedTuple):
+    """One row through the model, and the candidates whose tokens are read off its end."""
+
+    inputs: tuple[int, ...]
+    targets: list[tuple[int, list[int]]]  # (the candidate's number, its tokens)
+
+
+class Fork(NamedTuple):
+    stem: int  # how many tokens its passes have in common
+    passes: list[Pass]
+
+    @property
+    def tokens(self) -> int:
+        return self.stem + sum(len(p.inputs) - self.stem for p in self.passes)
+
+
+def plan(subject: Subject, questions: Sequence[Question]) -> list[Fork]:
+    forks, numbers = [], itertools.count()
+    for question in questions:
+        targets = defaultdict(list)  # one-token answers, like yes and no, share a whole pass
+        for candidate in question.candidates:
+            number = next(numbers)
+            for tokens, n in windows(subject, *candidate):
+                targets[tuple(tokens[:-1])].append((number, tokens[-n:]))
+        passes = [Pass(*item) for item in targets.items()]
+        # The stem ends where the passes differ, or where the first score is to be read.
+        unscored = min(len(p.inputs) - len(tokens) for p in passes for _, tokens in p.targets)
+        differing = (i for i in range(unscored) if len({p.inputs[i] for p in passes}) > 1)
+        stem = next(differing, unscored)
+        if stem and len(passes) > 1:
+            forks.append(Fork(stem, passes))
+        else:
+            forks += [Fork(0, [p]) for p in passes]
+    return sorted(forks, key=lambda fork: (fork.stem, len(fork.passes[0].inputs)))
+
+
+def batches(items: list[T], key: Callable[[T], tuple[int, int]], budget: int) -> Iterator[list[T]]:
+    """Runs of items, where key(item) is the length that must be evened out and the item's tokens.
+
+    A batch ends when it has `budget` tokens, or when evening out would waste over 1/64 of that.
+    """
+    batch: list[T] = []
+    total = waste = 0
+    for item in items:
+        length, tokens = key(item)
+        total += tokens
+        waste += abs(length - key(batch[0])[0]) if batch else 0
+        if batch and (total > budget or waste > budget // 64):
+            yield batch
+            batch, total, waste = [], tokens, 0
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def score_forks(subject: Subject, forks: list[Fork], budget: int) -> Iterator[tuple[Tensor, ...]]:
+    """For each scored token: its candidate's number, its log-probability, and if it is greedy."""
+    tensor = functools.partial(torch.tensor, device=subject.device)
+    stem = min(fork.stem for fork in forks)
+    cache: Cache = {}
+    if stem:
+        subject.net.features(tensor([fork.passes[0].inputs[:stem] for fork in forks]), cache)
+    tails = [(p.inputs[stem:], p.targets, i) for i, fork in enumerate(forks) for p in fork.passes]
+    tails.sort(key=lambda tail: -len(tail[0]))
+    for batch in batches(tails, lambda tail: (len(tail[0]), len(tail[0])), budget):
+        inputs, targets, stem_rows = zip(*batch, strict=True)
+        # Padding goes only on the right, where no causal model sees it, whatever its backbone.
+        padded = tensor([tokens + (0,) * (len(inputs[0]) - len(tokens)) for tokens in inputs])
+        stems = model.select_rows(cache, tensor(stem_rows)) if stem else None
+        features = subject.net.features(padded, stems)
+        scored = [
+            (row, position, token, number)
+            for row in range(len(batch))
+            for number, tokens in targets[row]
+            for position, token in enumerate(tokens, len(inputs[row]) - len(tokens))
+        ]
+        rows, positions, wanted, numbers = tensor(scored).T
+        yield numbers, *model.log_probs(subject.net, features[rows, positions], wanted)
+
+
+@torch.no_grad()
+def log_likelihoods(
+    subject: Subject, questions: Sequence[Question], budget: int = 2048, label: str = ""
+) -> tuple[list[list[float]], list[list[bool]]]:
+    """For each question's candidates: log p(continuation | context), and whether it is greedy."""
+    sizes = [len(question.candidates) for question in questions]
+    totals, misses = torch.zeros(2, sum(sizes), dtype=torch.float64)
+    forks = plan(subject, questions)
+    advance = progress(label, sum(fork.tokens for fork in forks))
+    for batch in batches(forks, lambda fork: (fork.stem, fork.tokens), budget):
+        for candidate, score, is_greedy in score_forks(subject, batch, budget):
+            totals.index_add_(0, candidate.cpu(), score.cpu().double())
+            misses.index_add_(0, candidate.cpu(), (~is_greedy).cpu().double())
+        advance(sum(fork.tokens for fork in batch))
+    scores = [part.tolist() for part in totals.split(sizes)]
+    return scores, [(part == 0).tolist() for part in misses.split(sizes)]
+
+
+# ---- Needle in a haystack (appendix A; Hsieh et al., RULER, arXiv 2404.06654)
+
+# name: (prose or noise, the kind of value, needles)
+NIAH = {
+    "S-NIAH-1": (False, "number", 1),
+    "S-NIAH-2": (True, "number", 1),
+    "S-NIAH-3": (True, "uuid", 1),
+    "MQ-NIAH": (True, "number", 4),
+}
+ANSWER_TOKENS = 128
+NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+# OURS: RULER draws its keys from the longer lists of the wonderwords package.
+ADJECTIVES = """amber bitter brave calm clever damp eager faint fierce gentle hollow humble jolly
+    lively mellow narrow odd pale quiet rapid rough shy silent solid steep vast wild""".split()
+NOUNS = """anchor basket bridge candle castle desert engine falcon garden hammer island kettle
+    ladder meadow mirror orchard pencil rabbit river saddle temple tunnel valley wagon""".split()
+
+
+def niah_question(kind: str, keys: list[str]) -> tuple[str, str]:
+    """RULER's words before and after the haystack."""
+    if len(keys) == 1:
+        opening, ask, verb, query = f"A special magic {kind} is", "is the", "is", keys[0]
+    else:
+        kind += "s"
+        opening, ask, verb = f"Some special magic {kind} are", "are all the", "are"
+        query = f"{', '.join(keys[:-1])}, and {keys[-1]}"
+    wanted = f"special magic {kind} for {query} mentioned in the provided text"
+    return (
+        f"{opening} hidden within the following text. Make sure to memorize it. "
+        f"I will quiz you about the {kind} afterwards.",
+        f"What {ask} {wanted}? The {wanted} {verb}",
+    )
+
+
+def niah_prompt(
+    task: str, length: int, bpe: tiktoken.Encoding, prose: list[str], rng: random.Random
+) -> tuple[str, list[str]]:
+    """The longest prompt that leaves room for the answer in `length`, and the values it hides."""
+    in_prose, kind, count = NIAH[task]
+    keys = rng.sample([f"{adjective}-{noun}" for adjective in ADJECTIVES for noun in NOUNS], count)
+    values = [str(rng.randint(1_000_000, 9_999_999)) for _ in keys]
+    if kind == "uuid":
+        values = [str(uuid.UUID(int=rng.getrandbits(128), version=4)) for _ in keys]
+    needles = [
+        f"One of the special magic {kind}s for {key} is: {value}."
+        for key, value in zip(keys, values, strict=True)
+    ]
+    depths = [i / 39 for i in rng.sample(range(40), count)] if in_prose else [rng.random()]
+    rng.shuffle(keys)
+    opening, question = niah_question(kind, keys)
+
+    def prompt(size: int) -> str:  # with `size` words of prose, or lines of noise
+        if in_prose:  # OURS: a sentence ends at . ? or !, where RULER asks NLTK
+            words = " ".join(itertools.islice(itertools.cycle(prose), size))
+            parts = re.split(r"(?<=[.?!]) ", words)
+        else:
+            parts = [NOISE] * size
+        total = len(parts)
+        for depth, needle in sorted(zip(depths, needles, strict=True), reverse=True):
+            parts.insert(int(depth * total), needle)
+        return "\n".join([opening, (" " if in_prose else "\n").join(parts), question])
+
+    def tokens_needed(size: int) -> int:
+        return len(bpe.encode_ordinary(prompt(size))) + ANSWER_TOKENS
+
+    sizes = range(length if in_prose else length // 16)  # a word is 1 token or more, a line 16
+    size = bisect.bisect_right(sizes, length, key=tokens_needed) - 1
+    if size < 0:
+        raise ValueError(f"{task} needs --lengths of {tokens_needed(0)} or more for this tokenizer")
+    return prompt(size), values
+
+
+def greedy_answers(subject: Subject, budget: int, prompts: list[str], label: str) -> list[str]:
+    by_length = defaultdict(list)  # rows of one length need no padding
+    for i, prompt in enumerate(prompts):
+        tokens = subject.bpe.encode_ordinary(prompt)
+        by_length[len(tokens)].append((i, tokens))
+    answers: dict[int, str] = {}
+    advance = progress(label, len(prompts))
+    for length, group in by_length.items():
+        rows = max(1, 2 * budget // length)
+        for batch in (group[i : i + rows] for i in range(0, len(group), rows)):
+            inputs = torch.tensor([tokens for _, tokens in batch], device=subject.device)
+            outputs = model.generate(subject.net, inputs, ANSWER_TOKENS).tolist()
+            answers |= {
+                i: subject.bpe.decode(out) for (i, _), out in zip(batch, outputs, strict=True)
+            }
+            advance(len(batch))
+    return [answers[i] for i in range(len(prompts))]
+
+
+def score_niah(
+    answer: Callable[[list[str], str], list[str]],
+    bpe: tiktoken.Encoding,
+    prose: list[str],
+    lengths: Sequence[int],
+    n: int,
+) -> Row:
+    """Out of 100: the share of hidden values that appear anywhere in the answer."""
+    result: Row = {"n": n}
+    for task, length in itertools.product(NIAH, lengths):
+        rng, label = random.Random(42), f"{task}@{length}"
+        say(f"  {label}")
+        cases = [niah_prompt(task, length, bpe, prose, rng) for _ in range(n)]
+        answers = answer([prompt for prompt, _ in cases], label)
+        found = [
+            100 * statistics.fmean(value in text.lower() for value in values)
+            for (_, values), text in zip(cases, answers, strict=True)
+        ]
+        result |= mean_and_error(label, found)
+    return result
+
+
+# ---- Loading a model: a run of ours, or GPT-2
+
+
+def is_gpt2(name: str) -> bool:
+    return name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+
+
+def load(name: str, device: torch.device, dtype: str = "fp32") -> Subject:
+    if is_gpt2(name):
+        bpe = prepare_data.tokenizer(prepare_data.vocabulary(50257))
+        return Subject(GPT2(name, device, dtype), bpe, 1024, device)
+    run = train.load_checkpoint(Path(name))
+    gpt = model.GPT(model.Config(**run["config"]))
+    gpt.load_state_dict(run.pop("model"))
+    del run["optimizers"]
+    if run["step"] < run["args"]["steps"]:
+        say(f"note: {name} is unfinished, at step {run['step']} of {run['args']['steps']}")
+    bpe = prepare_data.tokenizer(run["tokenizer"])
+    return Subject(gpt.to(device), bpe, gpt.config.context, device, run)
+
+
+class GPT2(nn.Module):
+    """Pretrained GPT-2 behind model.GPT's interface, so that one piece of code scores both."""
+
+    def __init__(self, name: str, device: torch.device, dtype: str) -> None:
+        super().__init__()
+        try:
+            import transformers
+        except ImportError:
+            raise ValueError(f"{name} needs the gpt2 extra: pip install transformers") from None
+        transformers.logging.disable_progress_bar()
+        net: Any = transformers.GPT2Model.from_pretrained(f"openai-community/{name}")
+        net.eval().requires_grad_(False).to(device)
+        onednn = device.type == "cpu" and dtype == "fp32" and torch.backends.mkldnn.is_available()
+        for block in net.h:
+            block.mlp.act = nn.GELU("tanh")  # the same function, in one kernel
+            for owner in block.attn, block.mlp:
+                for key, layer in owner.named_children():
+                    if key.startswith("c_"):
+                        setattr(owner, key, Dense(layer.weight.T, layer.bias, onednn))
+            block.norm = block.ln_1  # GPT's name for it, which experiments.novelty looks for
+        self.net, self.blocks, self.norm = net, net.h, net.ln_f
+        self.head = Dense(net.wte.weight, None, onednn)
+
+    def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
+        start = model.tokens_seen(model.state_of(self.blocks[0], cache))
+        h = self.net.wte(tokens) + self.net.wpe.weight[start : start + tokens.size(1)]
+        for block in self.blocks:
+            qkv = block.attn.c_attn(block.norm(h)).chunk(3, dim=-1)
+            q, k, v = (model.split_heads(x, self.net.config.n_head) for x in qkv)
+            heads = model.attend(q, k, v, model.state_of(block, cache))
+            z = h + block.attn.c_proj(model.merge_heads(heads))
+            h = z + block.mlp(block.ln_2(z))
+        return self.norm(h)
+
+
+class Dense(nn.Module):
+    """x W + b. In fp32 on a CPU it calls oneDNN, twice as fast as torch's default on AMD cores."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, onednn: bool) -> None:
+        super().__init__()
+        self.weight = weight.contiguous().to_mkldnn() if onednn else weight
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous().to_mkldnn() if self.weight.is_mkldnn else x
+        return F.linear(x, self.weight, self.bias).to_dense()
+
+
+# ---- The tasks' files
 
 AI2 = "https://storage.googleapis.com/ai2-mosaic/public/"
 ROWS_API = "https://datasets-server.huggingface.co/rows"
@@ -257,6 +587,7 @@ def locate(file: str, rows: int, data_dir: Path | None) -> Path:
     if path.exists():
         return path
     if data_dir:
+        # A part of a set may stand in for it, such as hellaswag_val_activitynet.jsonl.
         subsets = list(path.parent.glob(f"{path.stem}_*{path.suffix}"))
         if len(subsets) != 1:
             raise ValueError(f"{path} is missing")
@@ -275,15 +606,10 @@ def read_text(path: Path) -> str:
     return "".join(prepare_data.file_text(path))
 
 
-def parse_lines(path: Path, parse: Callable[[str], T]) -> list[T]:
-    parsed = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            parsed += [parse(line)] if line.strip() else []
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"no field {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path}, line {number}: {cause}") from None
-    return parsed
+def lines_of(path: Path) -> list[tuple[str, str]]:
+    """Each line that is not blank, after its place, for error messages."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
 
 
 def read_task(name: str, data_dir: Path | None) -> list[Question]:
@@ -291,163 +617,39 @@ def read_task(name: str, data_dir: Path | None) -> list[Question]:
     path, *label_files = (locate(file, task.rows, data_dir) for file in task.files)
     if not task.question:
         return [Question([("", document)]) for document in wikitext_documents(read_text(path))]
-    make, labels, rows = task.question, [], itertools.count()
-    if label_files:
-        valid = {"piqa": (0, 1), "siqa": (1, 2, 3)}[name]
-        labels = parse_lines(label_files[0], lambda line: one_of(int(line), valid))
-
-    def parse(line: str) -> Question:
-        row = {key: value for key, value in json.loads(line).items() if value is not None}
-        if labels:  # a count that differs is reported below
-            row["label"] = labels[next(rows) % len(labels)]
-        question = make(row)
-        one_of(question.gold, range(len(question.candidates)))
-        return question
-
-    questions = parse_lines(path, parse)
-    if labels and len(labels) != len(questions):
-        raise ValueError(f"{path} has {len(questions)} rows, {label_files[0]} has {len(labels)}")
+    lines = lines_of(path)
+    labels = lines_of(label_files[0]) if label_files else []
+    if labels and len(labels) != len(lines):
+        raise ValueError(f"{path} has {len(lines)} rows, {label_files[0]} has {len(labels)}")
+    questions = []
+    for i, (place, line) in enumerate(lines):
+        try:
+            row = {key: value for key, value in json.loads(line).items() if value is not None}
+            if labels:
+                label_place, row["label"] = labels[i]
+                place += f" and {label_place}"
+            question = task.question(row)
+            if question.gold not in range(len(question.candidates)):
+                raise ValueError("the label is not one of the answers")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = f"no field {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{place}: {cause}") from None
+        questions.append(question)
     return questions
 
 
-def one_of(label: int, valid: Sequence[int]) -> int:
-    if label not in valid:
-        raise ValueError("the label is not one of the answers")
-    return label
+def find_val(run: Row, moved_to: Path | None) -> tuple[Path, str]:
+    """The token folder that a run was trained on, and the hash of its validation set."""
+    folder = moved_to or Path(run["args"]["data"])
+    meta = prepare_data.load_meta(folder) if folder.is_dir() else {}
+    if meta.get("data_hash") != run["data_hash"]:
+        raise OSError(f"the run's tokens are not in {folder}: give their folder as --val-data")
+    return folder, meta["val_hash"]
 
 
-def wikitext_documents(text: str) -> list[str]:
-    documents: list[list[str]] = [[]]
-    for line in text.split("\n"):
-        title = line.replace("= = =", "===").replace("= =", "==").strip()
-        if title.startswith("= ") and title.endswith(" ="):
-            documents.append([])
-        documents[-1].append(line)
-    return [document for document in map("\n".join, documents) if document.strip()]
+# ---- What it prints
 
-
-def detokenise(text: str) -> str:
-    """Undo WikiText's spacing, by the harness's rules and in its order."""
-    text = re.sub(r" @([-,.])@ ", r"\1", text.replace("s '", "s'"))
-    for mark in ":;.!?,":
-        text = text.replace(f" {mark} ", f"{mark} ")
-    for left, right in "()", "[]", "{}", '""', "''":
-        pair = rf"({re.escape(left)})\s*([^{re.escape(right)}]*?)\s*({re.escape(right)})"
-        text = re.sub(pair, r"\1\2\3", text)
-    for old in "= = = =", "= = =", "= =", " \N{DEGREE SIGN} ", " \n", "\n ":
-        text = text.replace(old, old.replace(" ", ""))
-    return text.replace(" N ", " 1 ").replace(" 's", "'s")
-
-
-# ---- Log-likelihoods
-
-
-def windows(subject: Subject, context: str, continuation: str) -> Iterator[tuple[list[int], int]]:
-    """(tokens, how many at the end are scored), such that each of the continuation's is once."""
-    encode = subject.bpe.encode_ordinary  # a literal <|endoftext|> is text here
-    before = encode(context.rstrip())  # whitespace at the border goes with the continuation
-    new = encode(context + continuation)[len(before) :]
-    tokens = (before or [subject.bpe.eot_token]) + new
-    for start in range(len(tokens) - len(new), len(tokens), subject.context):
-        stop = min(start + subject.context, len(tokens))
-        yield tokens[max(0, stop - subject.context - 1) : stop], stop - start
-
-
-def batches(items: list[T], key: Callable[[T], tuple[int, int]], budget: int) -> Iterator[list[T]]:
-    """Runs of items, where key(item) is the length that must be evened out and the item's tokens.
-
-    A batch ends when it has `budget` tokens, or when evening out would waste over 1/64 of that.
-    """
-    batch: list[T] = []
-    total = waste = 0
-    for item in items:
-        length, tokens = key(item)
-        total += tokens
-        waste += abs(length - key(batch[0])[0]) if batch else 0
-        if batch and (total > budget or waste > budget // 64):
-            yield batch
-            batch, total, waste = [], tokens, 0
-        batch.append(item)
-    if batch:
-        yield batch
-
-
-class Pass(NamedTuple):
-    """One row through the model, and the candidates whose tokens are read off its end."""
-
-    inputs: tuple[int, ...]
-    targets: list[tuple[int, list[int]]]  # (the candidate's number, its tokens)
-    stem_row: int = 0  # the row of the cache that it continues
-
-
-class Fork(NamedTuple):
-    """Passes that begin with the same `stem` tokens, which are read only once."""
-
-    stem: int
-    passes: list[Pass]
-
-    @property
-    def tokens(self) -> int:
-        return self.stem + sum(len(p.inputs) - self.stem for p in self.passes)
-
-
-def plan(subject: Subject, questions: Sequence[Question]) -> list[Fork]:
-    forks, numbers = [], itertools.count()
-    for question in questions:
-        targets = defaultdict(list)  # one-token answers, like yes and no, share a whole pass
-        for candidate in question.candidates:
-            number = next(numbers)
-            for tokens, n in windows(subject, *candidate):
-                targets[tuple(tokens[:-1])].append((number, tokens[-n:]))
-        passes = [Pass(*item) for item in targets.items()]
-        unscored = min(len(p.inputs) - len(tokens) for p in passes for _, tokens in p.targets)
-        columns = zip(*(p.inputs[:unscored] for p in passes), strict=True)
-        stem = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
-        forks += [Fork(stem, passes)] if stem and passes[1:] else [Fork(0, [p]) for p in passes]
-    return sorted(forks, key=lambda fork: (fork.stem, len(fork.passes[0].inputs)))
-
-
-@torch.no_grad()
-def log_likelihoods(
-    subject: Subject, questions: Sequence[Question], budget: int = 2048, label: str = ""
-) -> tuple[list[list[float]], list[list[bool]]]:
-    """For each candidate of each question: log p(continuation | context), and whether it is greedy.
-
-    Padding goes only on the right, where a causal model cannot see it, whatever its backbone.
-    """
-
-    def tensor(rows: Any) -> Tensor:
-        return torch.tensor(rows, device=subject.device)
-
-    count = sum(len(question.candidates) for question in questions)
-    totals, misses = torch.zeros(2, count, dtype=torch.float64)
-    forks = plan(subject, questions)
-    advance = progress(label, sum(fork.tokens for fork in forks))
-    for batch in batches(forks, lambda fork: (fork.stem, fork.tokens), budget):
-        stem = batch[0].stem  # the batch's shortest
-        cache: Cache = {}
-        if stem:
-            subject.net.features(tensor([fork.passes[0].inputs[:stem] for fork in batch]), cache)
-        tails = [Pass(p.inputs[stem:], p.targets, i) for i, f in enumerate(batch) for p in f.passes]
-        tails.sort(key=lambda p: -len(p.inputs))
-        for part in batches(tails, lambda p: (len(p.inputs), len(p.inputs)), budget):
-            padded = tensor([p.inputs + (0,) * (len(part[0].inputs) - len(p.inputs)) for p in part])
-            stems = model.select_rows(cache, tensor([p.stem_row for p in part])) if stem else None
-            features = subject.net.features(padded, stems)
-            scored = [
-                (row, position, token, number)
-                for row, p in enumerate(part)
-                for number, tokens in p.targets
-                for position, token in enumerate(tokens, len(p.inputs) - len(tokens))
-            ]
-            row, position, token, number = tensor(scored).T
-            score, is_top = model.log_probs(subject.net, features[row, position], token)
-            totals.index_add_(0, number.cpu(), score.cpu().double())
-            misses.index_add_(0, number.cpu(), (~is_top).cpu().double())
-        advance(sum(fork.tokens for fork in batch))
-    sizes = [len(question.candidates) for question in questions]
-    scores = [part.tolist() for part in totals.split(sizes)]
-    return scores, [(part == 0).tolist() for part in misses.split(sizes)]
+SHOWN = "loss", "perplexity", "bits_per_byte", "acc"
 
 
 def progress(label: str, total: int) -> Callable[[int], None]:
@@ -462,191 +664,6 @@ def progress(label: str, total: int) -> Callable[[int], None]:
             say(f"  {label}: {done / total:.0%}, {(shown - began) * (total / done - 1):.0f} s left")
 
     return advance
-
-
-# ---- Metrics
-
-
-def mean_and_error(metric: str, values: Sequence[float]) -> Row:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return {metric: statistics.fmean(values), f"{metric}_stderr": error}
-
-
-def exp(x: float) -> float:
-    return math.exp(min(x, 700))  # an untrained model's word perplexity can overflow
-
-
-def score_task(subject: Subject, name: str, questions: list[Question], budget: int) -> Row:
-    result: Row = {"n": len(questions), "partial": len(questions) != TASKS[name].rows}
-    if name == "wikitext":  # words and bytes are counted before detokenising
-        texts = [question.candidates[0][1] for question in questions]
-        documents = [Question([("", detokenise(text))]) for text in texts]
-        nats = -sum(score for (score,) in log_likelihoods(subject, documents, budget, name)[0])
-        per_word = nats / sum(len(re.split(r"\s+", text)) for text in texts)
-        per_byte = nats / sum(len(text.encode()) for text in texts)
-        result |= {"word_perplexity": exp(per_word), "byte_perplexity": exp(per_byte)}
-        return result | {"bits_per_byte": per_byte / math.log(2)}
-    scores, greedy = log_likelihoods(subject, questions, budget, name)
-    if name == "lambada":
-        result |= mean_and_error("acc", [is_top for (is_top,) in greedy])
-        return result | {"perplexity": exp(-statistics.fmean(s for (s,) in scores)), "chance": 0.0}
-    for metric in TASKS[name].metrics:
-        hits = []
-        for (candidates, gold), row in zip(questions, scores, strict=True):
-            if metric == "acc_norm":  # per character, without the joining space
-                row = [s / max(1, len(c[1]) - 1) for s, c in zip(row, candidates, strict=True)]
-            hits.append(row.index(max(row)) == gold)
-        result |= mean_and_error(metric, hits)
-    if name == "boolq":  # always giving the commoner answer beats guessing
-        yes = statistics.fmean(question.gold for question in questions)
-        return result | {"majority": max(yes, 1 - yes)}
-    return result | {"chance": statistics.fmean(1 / len(q.candidates) for q in questions)}
-
-
-def average(results: dict[str, Row]) -> Row:
-    """Table 2's last column, over those of its eight tasks that were scored."""
-    rows = [(results[name], TASKS[name].metrics[0]) for name in EIGHT if name in results]
-    errors = [row[f"{metric}_stderr"] for row, metric in rows]
-    return {
-        "acc": statistics.fmean(row[metric] for row, metric in rows),
-        "acc_stderr": None if None in errors else math.hypot(*errors) / len(rows),
-        "chance": statistics.fmean(row.get("majority") or row["chance"] for row, _ in rows),
-        "n": len(rows),
-        "partial": any(row["partial"] for row, _ in rows),
-        "missing": [name for name in EIGHT if name not in results],
-    }
-
-
-def find_val(run: Row, moved_to: Path | None) -> tuple[Path, str]:
-    """The token folder that a run was trained on, and the hash of its validation set."""
-    folder = moved_to or Path(run["args"]["data"])
-    meta = prepare_data.load_meta(folder) if folder.is_dir() else {}
-    if meta.get("data_hash") != run["data_hash"]:
-        raise OSError(f"the run's tokens are not in {folder}: give their folder as --val-data")
-    return folder, meta["val_hash"]
-
-
-def score_val(subject: Subject, folder: Path, val_hash: str) -> Row:
-    """The run's own validation tokens, in mixed precision if it was trained so."""
-    assert isinstance(subject.net, model.GPT) and subject.run
-    args, tokens, device = subject.run["args"], subject.run["tokenizer"], subject.device
-    with train.autocast(device, "fp32" if args["dtype"] == "fp32" else train.native_dtype(device)):
-        loss, bpb, n = train.validate(subject.net, folder, tokens, args["val_tokens"])
-    return dict(loss=loss, perplexity=exp(loss), bits_per_byte=bpb, n=n, val_hash=val_hash)
-
-
-# ---- Needle in a haystack (appendix A; Hsieh et al., RULER, arXiv 2404.06654)
-
-# name: (prose or noise, the kind of value, needles)
-NIAH = {
-    "S-NIAH-1": (False, "number", 1),
-    "S-NIAH-2": (True, "number", 1),
-    "S-NIAH-3": (True, "uuid", 1),
-    "MQ-NIAH": (True, "number", 4),
-}
-ANSWER_TOKENS = 128
-NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
-# OURS: RULER draws its keys from the longer lists of the wonderwords package.
-ADJECTIVES = """amber bitter brave calm clever damp eager faint fierce gentle hollow humble jolly
-    lively mellow narrow odd pale quiet rapid rough shy silent solid steep vast wild""".split()
-NOUNS = """anchor basket bridge candle castle desert engine falcon garden hammer island kettle
-    ladder meadow mirror orchard pencil rabbit river saddle temple tunnel valley wagon""".split()
-
-
-def niah_prompt(
-    task: str, length: int, bpe: tiktoken.Encoding, prose: list[str], rng: random.Random
-) -> tuple[str, list[str]]:
-    """The longest prompt that leaves room for the answer in `length`, and the values it hides."""
-    in_prose, kind, count = NIAH[task]
-    keys = rng.sample([f"{adjective}-{noun}" for adjective in ADJECTIVES for noun in NOUNS], count)
-    values = [str(rng.randint(1_000_000, 9_999_999)) for _ in keys]
-    if kind == "uuid":
-        values = [str(uuid.UUID(int=rng.getrandbits(128), version=4)) for _ in keys]
-    needles = [
-        f"One of the special magic {kind}s for {key} is: {value}."
-        for key, value in zip(keys, values, strict=True)
-    ]
-    depths = [i / 39 for i in rng.sample(range(40), count)] if in_prose else [rng.random()]
-    rng.shuffle(keys)
-    if count == 1:
-        opening, ask, are, query = f"A special magic {kind} is", "is the", "is", keys[0]
-    else:
-        kind += "s"
-        opening, ask, are = f"Some special magic {kind} are", "are all the", "are"
-        query = f"{', '.join(keys[:-1])}, and {keys[-1]}"
-    wanted = f"special magic {kind} for {query} mentioned in the provided text"
-
-    def prompt(size: int) -> str:  # with `size` words of prose, or lines of noise
-        if in_prose:  # OURS: a sentence ends at . ? or !, where RULER asks NLTK
-            words = " ".join(itertools.islice(itertools.cycle(prose), size))
-            parts = re.split(r"(?<=[.?!]) ", words)
-        else:
-            parts = [NOISE] * size
-        total = len(parts)
-        for depth, needle in sorted(zip(depths, needles, strict=True), reverse=True):
-            parts.insert(int(depth * total), needle)
-        haystack = (" " if in_prose else "\n").join(parts)
-        return (
-            f"{opening} hidden within the following text. Make sure to memorize it. I will quiz "
-            f"you about the {kind} afterwards.\n{haystack}\nWhat {ask} {wanted}? The {wanted} {are}"
-        )
-
-    def tokens_needed(size: int) -> int:
-        return len(bpe.encode_ordinary(prompt(size))) + ANSWER_TOKENS
-
-    sizes = range(length if in_prose else length // 16)  # a word is 1 token or more, a line 16
-    size = bisect.bisect_right(sizes, length, key=tokens_needed) - 1
-    if size < 0:
-        raise ValueError(
-            f"{task} needs --lengths of at least {tokens_needed(0)} with this tokenizer"
-        )
-    return prompt(size), values
-
-
-def greedy_answers(subject: Subject, budget: int, prompts: list[str], label: str) -> list[str]:
-    by_length = defaultdict(list)  # rows of one length need no padding
-    for i, prompt in enumerate(prompts):
-        tokens = subject.bpe.encode_ordinary(prompt)
-        by_length[len(tokens)].append((i, tokens))
-    answers: dict[int, str] = {}
-    advance = progress(label, len(prompts))
-    for length, group in by_length.items():
-        rows = max(1, 2 * budget // length)
-        for batch in (group[i : i + rows] for i in range(0, len(group), rows)):
-            inputs = torch.tensor([tokens for _, tokens in batch], device=subject.device)
-            outputs = model.generate(subject.net, inputs, ANSWER_TOKENS).tolist()
-            answers |= {
-                i: subject.bpe.decode(out) for (i, _), out in zip(batch, outputs, strict=True)
-            }
-            advance(len(batch))
-    return [answers[i] for i in range(len(prompts))]
-
-
-def score_niah(
-    answer: Callable[[list[str], str], list[str]],
-    bpe: tiktoken.Encoding,
-    prose: list[str],
-    lengths: Sequence[int],
-    n: int,
-) -> Row:
-    """Out of 100: the share of hidden values that appear anywhere in the answer."""
-    result: Row = {"n": n}
-    for task, length in itertools.product(NIAH, lengths):
-        rng, label = random.Random(42), f"{task}@{length}"
-        say(f"  {label}")
-        cases = [niah_prompt(task, length, bpe, prose, rng) for _ in range(n)]
-        answers = answer([prompt for prompt, _ in cases], label)
-        found = [
-            100 * statistics.fmean(value in text.lower() for value in values)
-            for (_, values), text in zip(cases, answers, strict=True)
-        ]
-        result |= mean_and_error(label, found)
-    return result
-
-
-# ---- The command
-
-SHOWN = "loss", "perplexity", "bits_per_byte", "acc"
 
 
 def cell(row: Row, metric: str, minus: Row | None = None) -> str:
@@ -692,6 +709,9 @@ def table(runs: dict[str, dict[str, Row]]) -> str:
             lines.append([*cells, str(known["n"]), notes(known, metric)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+# ---- The command
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -753,6 +773,7 @@ def evaluate(args: argparse.Namespace, runs: dict[str, dict[str, Row]]) -> list[
     vals = {name: attempt("val", find_val, run, args.val_data) for name, run in own.items()}
     prose = attempt("niah", read_prose) if "niah" in args.tasks else None
     for subject, task in itertools.product(subjects.values(), NIAH if prose else ()):
+        # This raises now, not after the other tasks, if a length is too short.
         niah_prompt(task, min(args.lengths), subject.bpe, prose or [], random.Random(0))
 
     for name, subject in subjects.items():

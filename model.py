@@ -43,22 +43,80 @@ class Config:
             raise ValueError(f"d_model {self.d_model} is not {self.n_head} heads of an even size")
 
 
-# ---- State: how every backbone continues a sequence without reading it again
+# Training needs no cache. To continue a sequence without reading it again, pass the same one,
+# at first {}, to each call: every module keeps its State there, as tensors with B rows first.
+State = dict[str, tuple[Tensor, ...]]
+Cache = dict[nn.Module, State]
 
-State = dict[str, tuple[Tensor, ...]]  # what a module keeps; every tensor has B rows first
-Cache = dict[nn.Module, State]  # start with {} and pass the same one to each call
+
+# ---- The model (section 2)
+
+
+def linear(d_in: int, d_out: int) -> nn.Linear:
+    return nn.Linear(d_in, d_out, bias=False)
+
+
+def rms_norm(d: int) -> nn.RMSNorm:
+    return nn.RMSNorm(d, eps=1e-6)
+
+
+class SwiGLU(nn.Module):
+    """F(z), with its norm: 3 d w parameters, linear in the width w."""
+
+    def __init__(self, config: Config, width: int) -> None:
+        super().__init__()
+        d = config.d_model
+        self.norm = rms_norm(d)
+        self.gate, self.up, self.down = linear(d, width), linear(d, width), linear(width, d)
+
+    def hidden(self, u: Tensor) -> Tensor:
+        return F.silu(self.gate(u)) * self.up(u)
+
+    def forward(self, z: Tensor, cache: Cache | None = None) -> Tensor:
+        return self.down(self.hidden(self.norm(z)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, width: int) -> None:
+        super().__init__()
+        mixer, mlp = MIXERS[config.mixer]  # by default, Attention and SwiGLU
+        self.norm = rms_norm(config.d_model)
+        self.mixer, self.mlp = mixer(config), mlp(config, width)
+
+    def forward(self, h: Tensor, cache: Cache | None = None) -> Tensor:
+        z = h + self.mixer(self.norm(h), cache)  # z  = h + Mix(h)
+        return z + self.mlp(z, cache)  #           h' = z + F(z)
+
+
+class GPT(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = nn.Embedding(config.vocab_size, config.d_model)
+        self.blocks = nn.ModuleList(Block(config, width) for width in config.widths)  # the taper
+        self.norm = rms_norm(config.d_model)
+        self.head = linear(config.d_model, config.vocab_size)
+        if config.tied:
+            self.head.weight = self.embed.weight
+        if not self.embed.weight.is_meta:  # a model on the meta device has only shapes
+            initialise(self, config)
+
+    def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
+        """(B, T) -> (B, T, d_model): everything but the output layer."""
+        h = self.embed(tokens)
+        for block in self.blocks:
+            h = block(h, cache)
+        return self.norm(h)
+
+    def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
+        return self.head(self.features(tokens, cache))  # (B, T, V)
+
+
+# ---- Transformer++ and Gated Attention
 
 
 def state_of(module: nn.Module, cache: Cache | None) -> State:
     return {} if cache is None else cache.setdefault(module, {})
-
-
-def select_rows(cache: Cache, rows: Tensor) -> Cache:
-    """A copy of some rows, to continue one prompt in several ways."""
-    return {
-        module: {name: tuple(x[rows] for x in kept) for name, kept in state.items()}
-        for module, state in cache.items()
-    }
 
 
 def after(past: Sequence[Tensor] | None, new: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -66,6 +124,88 @@ def after(past: Sequence[Tensor] | None, new: Sequence[Tensor]) -> tuple[Tensor,
     if past is None:
         return tuple(new)
     return tuple(torch.cat(pair, dim=-2) for pair in zip(past, new, strict=True))
+
+
+def tokens_seen(state: State) -> int:
+    return state["keys, values"][0].size(-2) if state else 0
+
+
+def split_heads(x: Tensor, n_head: int) -> Tensor:
+    return x.unflatten(-1, (n_head, -1)).transpose(1, 2)  # (B, T, H * D) -> (B, H, T, D)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)  # (B, H, T, D) -> (B, T, H * D)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:
+    """softmax(q k^T / sqrt(D)) v over each token's past, earlier calls included."""
+    past = tokens_seen(state)
+    k, v = state["keys, values"] = after(state.get("keys, values"), (k, v))
+    # The fused kernel never holds the (T, T) scores, but on a CPU that pays only past T = 512.
+    fused = q.device.type != "cpu" or q.size(-2) > 512
+    if fused and not past:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    future = q.new_full((q.size(-2), k.size(-2)), -torch.inf).triu(past + 1)
+    if fused:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=future)
+    return (q * q.size(-1) ** -0.5 @ k.mT + future).softmax(-1) @ v
+
+
+def rope_table(start: int, stop: int, head_dim: int) -> Tensor:
+    """The cosines and sines that turn channels (i, i + D/2) by t / 10000^(2i/D): (2, T, D)."""
+    frequency = 10000 ** (-torch.arange(0, head_dim, 2) / head_dim)
+    angle = torch.arange(start, stop)[:, None] * torch.cat([-frequency, frequency])
+    return torch.stack([angle.cos(), angle.sin()])
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """(a, b) -> (a cos - b sin, b cos + a sin), where a and b are the halves of a head."""
+    (cos, sin), (a, b) = table.to(x), x.chunk(2, dim=-1)
+    return x * cos + torch.cat([b, a], dim=-1) * sin
+
+
+class Attention(nn.Module):
+    rope: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.n_head, d = config.n_head, config.d_model
+        self.qkv, self.out = linear(d, 3 * d), linear(d, d)
+        table = rope_table(0, config.context, d // self.n_head)
+        self.register_buffer("rope", table, persistent=False)
+
+    def heads(self, u: Tensor, cache: Cache | None) -> Tensor:
+        state = state_of(self, cache)
+        q, k, v = (split_heads(x, self.n_head) for x in self.qkv(u).chunk(3, dim=-1))
+        start = tokens_seen(state)
+        stop = start + u.size(1)
+        in_table = stop <= self.rope.size(1)
+        rope = self.rope[:, start:stop] if in_table else rope_table(start, stop, q.size(-1))
+        return merge_heads(attend(rotate(q, rope), rotate(k, rope), v, state))
+
+    def forward(self, u: Tensor, cache: Cache | None = None) -> Tensor:
+        return self.out(self.heads(u, cache))
+
+
+class GatedAttention(Attention):
+    """Qiu et al., arXiv 2505.06708, section 2.2: one sigmoid gate per head and channel."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.gate = linear(config.d_model, config.d_model)
+
+    def forward(self, u: Tensor, cache: Cache | None = None) -> Tensor:
+        return self.out(self.heads(u, cache) * self.gate(u).sigmoid())
+
+
+# ---- What Titans and Hope share: a memory that is read and written chunk by chunk
+
+
+def unit(x: Tensor) -> Tensor:
+    """x / |x|, with the sum of squares in at least fp32."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * (wide.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 def with_history(x: Tensor, n: int, state: State) -> Tensor:
@@ -111,105 +251,6 @@ def scan(
     return torch.cat(reads, dim=-2)
 
 
-# ---- Transformer++ and Gated Attention
-
-
-def linear(d_in: int, d_out: int) -> nn.Linear:
-    return nn.Linear(d_in, d_out, bias=False)
-
-
-def rms_norm(d: int) -> nn.RMSNorm:
-    return nn.RMSNorm(d, eps=1e-6)
-
-
-def split_heads(x: Tensor, n_head: int) -> Tensor:
-    return x.unflatten(-1, (n_head, -1)).transpose(1, 2)  # (B, T, H * D) -> (B, H, T, D)
-
-
-def merge_heads(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(2)  # (B, H, T, D) -> (B, T, H * D)
-
-
-def tokens_seen(state: State) -> int:
-    return state["keys, values"][0].size(-2) if state else 0
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:
-    """softmax(q k^T / sqrt(D)) v over each token's past, earlier calls included."""
-    past = tokens_seen(state)
-    k, v = state["keys, values"] = after(state.get("keys, values"), (k, v))
-    # The fused kernel never holds the (T, T) scores, but on a CPU that pays only past T = 512.
-    fused = q.device.type != "cpu" or q.size(-2) > 512
-    if fused and not past:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    future = q.new_full((q.size(-2), k.size(-2)), -torch.inf).triu(past + 1)
-    if fused:
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=future)
-    return (q * q.size(-1) ** -0.5 @ k.mT + future).softmax(-1) @ v
-
-
-def rope_table(start: int, stop: int, head_dim: int) -> Tensor:
-    """The cosines and sines that turn channels (i, i + D/2) by t / 10000^(2i/D): (2, T, D)."""
-    frequency = 10000 ** (-torch.arange(0, head_dim, 2) / head_dim)
-    angle = torch.arange(start, stop)[:, None] * torch.cat([-frequency, frequency])
-    return torch.stack([angle.cos(), angle.sin()])
-
-
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """(a, b) -> (a cos - b sin, b cos + a sin), where a and b are the halves of a head."""
-    (cos, sin), (a, b) = table.to(x), x.chunk(2, dim=-1)
-    return x * cos + torch.cat([b, a], dim=-1) * sin
-
-
-class Attention(nn.Module):
-    rope: Tensor
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.n_head, d = config.n_head, config.d_model
-        self.qkv, self.out = linear(d, 3 * d), linear(d, d)
-        self.register_buffer("rope", rope_table(0, config.context, d // self.n_head), False)
-
-    def heads(self, u: Tensor, cache: Cache | None) -> Tensor:
-        state = state_of(self, cache)
-        q, k, v = (split_heads(x, self.n_head) for x in self.qkv(u).chunk(3, dim=-1))
-        start = tokens_seen(state)
-        stop = start + u.size(1)
-        in_table = stop <= self.rope.size(1)
-        rope = self.rope[:, start:stop] if in_table else rope_table(start, stop, q.size(-1))
-        return merge_heads(attend(rotate(q, rope), rotate(k, rope), v, state))
-
-    def forward(self, u: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.out(self.heads(u, cache))
-
-
-class GatedAttention(Attention):
-    """Qiu et al., arXiv 2505.06708, section 2.2: one sigmoid gate per head and channel."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.gate = linear(config.d_model, config.d_model)
-
-    def forward(self, u: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.out(self.heads(u, cache) * self.gate(u).sigmoid())
-
-
-class SwiGLU(nn.Module):
-    """F(z), with its norm: 3 d w parameters, linear in the width w."""
-
-    def __init__(self, config: Config, width: int) -> None:
-        super().__init__()
-        d = config.d_model
-        self.norm = rms_norm(d)
-        self.gate, self.up, self.down = linear(d, width), linear(d, width), linear(width, d)
-
-    def hidden(self, u: Tensor) -> Tensor:
-        return F.silu(self.gate(u)) * self.up(u)
-
-    def forward(self, z: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.down(self.hidden(self.norm(z)))
-
-
 # ---- Titans (Behrouz et al., arXiv 2501.00663, sections 3 and 4.4)
 #
 #   f_W(x) = x + LN(gelu(x W1) W2)                   the memory: an MLP for each head and row
@@ -245,25 +286,28 @@ def titans_step(
     a = k @ W1
     z = F.gelu(a)
     n, std = layer_norm((z @ W2).to(W2.dtype))
-    r = k + n - v
+    r = k + n - v  # f_W(k) - v, the gradient at LN's output
     g2 = (r - r.mean(-1, keepdim=True) - n * (r * n).mean(-1, keepdim=True)) / std
     g1 = torch.ops.aten.gelu_backward(g2 @ W2.mT, a)  # (g2 W2^T) * gelu'(a)
 
-    # Unrolled, W_t = b_t W + c_t S - sum_j G[t, j] z_j^T g_j, where G = B E diag(theta), c = B e,
-    # and (e, E) and (b, B) are the products of mu and of lam. (This B is not the batch.)
-    (e, E), (b, B) = decays(log_mu), decays(log_lam)
+    # Unrolled, with (e, E) the products of mu and (p, P) those of lam:
+    #   S_t = e_t S         - sum_j E[t, j] theta_j z_j^T g_j
+    #   W_t = p_t W + c_t S - sum_j G[t, j] z_j^T g_j            c = P e,  G = P E diag(theta)
+    (e, E), (p, P) = decays(log_mu), decays(log_lam)
     E = E * theta.mT
-    G, c = B @ E, (B * e.mT).sum(-1, keepdim=True)
+    G, c = P @ E, (P * e.mT).sum(-1, keepdim=True)
 
-    def read(x: Tensor, W: Tensor, S: Tensor, z: Tensor, g: Tensor) -> Tensor:  # x_t W_t
-        b_t, c_t, G_t = (m[..., k.size(-2) - q.size(-2) :, :] for m in (b, c, G))
-        return b_t * (x @ W) + c_t * (x @ S) - (G_t * (x @ z.mT)) @ g
+    def read(x: Tensor, W: Tensor, S: Tensor, z: Tensor, g: Tensor) -> Tensor:
+        """x_t W_t. In generation, x has only the newest of the chunk's tokens."""
+        p_t, c_t, G_t = (m[..., k.size(-2) - q.size(-2) :, :] for m in (p, c, G))
+        return p_t * (x @ W) + c_t * (x @ S) - (G_t * (x @ z.mT)) @ g
 
-    y = q + layer_norm(read(F.gelu(read(q, W1, S1, k, g1)), W2, S2, z, g2))[0]
+    hidden = F.gelu(read(q, W1, S1, k, g1))
+    y = q + layer_norm(read(hidden, W2, S2, z, g2))[0]
     if write:  # W and S at t = C
-        b, c, e, G, E = (m[..., -1:, :] for m in (b, c, e, G, E))
-        W1, S1 = b * W1 + c * S1 - (G * k.mT) @ g1, e * S1 - (E * k.mT) @ g1
-        W2, S2 = b * W2 + c * S2 - z.mT @ (G.mT * g2), e * S2 - z.mT @ (E.mT * g2)
+        p, c, e, G, E = (m[..., -1:, :] for m in (p, c, e, G, E))
+        W1, S1 = p * W1 + c * S1 - (G * k.mT) @ g1, e * S1 - (E * k.mT) @ g1
+        W2, S2 = p * W2 + c * S2 - z.mT @ (G.mT * g2), e * S2 - z.mT @ (E.mT * g2)
     return y, (W1, W2, S1, S2)
 
 
@@ -300,12 +344,6 @@ class Titans(nn.Module):
         memory = W1, W2, 0 * W1, 0 * W2  # S = 0, as a tensor like later ones: one compile serves
         y = scan(titans_step, q, inputs, memory, self.chunk, state)
         return self.out(merge_heads(self.norm(y[:, :, -T:])) * self.gate(u[:, -T:]).sigmoid())
-
-
-def unit(x: Tensor) -> Tensor:
-    """x / |x|, with the sum of squares in at least fp32."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide * (wide.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 # ---- Hope-attention (Behrouz et al., Nested Learning, arXiv 2512.24695, sections 7.1 and 8.3)
@@ -360,7 +398,7 @@ class Hope(nn.Module):
         return fast + self.slow(z + fast, cache)
 
 
-# ---- The model
+# ---- The four backbones, and their first weights
 
 # name: (token mixer, MLP). List a new class here, and flags and tests follow.
 MIXERS: dict[str, tuple[Callable[[Config], nn.Module], Callable[[Config, int], nn.Module]]] = {
@@ -369,45 +407,6 @@ MIXERS: dict[str, tuple[Callable[[Config], nn.Module], Callable[[Config, int], n
     "titans": (Titans, SwiGLU),
     "hope": (Attention, Hope),
 }
-
-
-class Block(nn.Module):
-    def __init__(self, config: Config, width: int) -> None:
-        super().__init__()
-        mixer, mlp = MIXERS[config.mixer]
-        self.norm, self.mixer, self.mlp = (
-            rms_norm(config.d_model),
-            mixer(config),
-            mlp(config, width),
-        )
-
-    def forward(self, h: Tensor, cache: Cache | None = None) -> Tensor:
-        z = h + self.mixer(self.norm(h), cache)  # z  = h + Mix(h)
-        return z + self.mlp(z, cache)  #           h' = z + F(z)
-
-
-class GPT(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config
-        self.embed = nn.Embedding(config.vocab_size, config.d_model)
-        self.blocks = nn.ModuleList(Block(config, width) for width in config.widths)  # the taper
-        self.norm = rms_norm(config.d_model)
-        self.head = linear(config.d_model, config.vocab_size)
-        if config.tied:
-            self.head.weight = self.embed.weight
-        if not self.embed.weight.is_meta:
-            initialise(self, config)
-
-    def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
-        """(B, T) -> (B, T, d_model): everything but the output layer."""
-        h = self.embed(tokens)
-        for block in self.blocks:
-            h = block(h, cache)
-        return self.norm(h)
-
-    def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.head(self.features(tokens, cache))  # (B, T, V)
 
 
 @torch.no_grad()
@@ -449,6 +448,14 @@ class LanguageModel(Protocol):
     def head(self) -> Any: ...
 
     def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor: ...
+
+
+def select_rows(cache: Cache, rows: Tensor) -> Cache:
+    """A copy of some rows, to continue one prompt in several ways."""
+    return {
+        module: {name: tuple(x[rows] for x in kept) for name, kept in state.items()}
+        for module, state in cache.items()
+    }
 
 
 def log_probs(model: LanguageModel, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

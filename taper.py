@@ -11,6 +11,7 @@ An MLP's parameters and FLOPs are linear in its width, so keeping the sum of wid
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 # s(x) falls from 1 to 0 as the depth x goes from 0 to 1. Add a line, and flags and tests follow.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -47,20 +48,6 @@ def fix_up(ideal: Sequence[float], budget: int, low: int, high: int, multiple: i
     return result
 
 
-def check_grid(n_layer: int, d_ff: int, multiple: int, multipliers: Sequence[float] = ()) -> None:
-    if min(n_layer, d_ff, multiple) < 1:
-        raise ValueError("the number of layers, d_ff and the multiple must each be at least 1")
-    if d_ff % multiple:
-        above = math.ceil(d_ff / multiple) * multiple
-        raise ValueError(f"d_ff {d_ff} is not a multiple of {multiple}: {above} is")
-    for multiplier in multipliers:
-        if not multiple / 2 < multiplier * d_ff <= n_layer * d_ff:
-            raise ValueError(
-                f"a layer cannot be {multiplier:g} x {d_ff} wide: use multipliers from "
-                f"{multiple / d_ff:.3g} up that average about 1, such as 1.5 and 0.5"
-            )
-
-
 def widths(
     schedule: str,
     n_layer: int,
@@ -83,14 +70,10 @@ def widths(
     low, high = sorted((first, last))
     inner_budget = n_layer * d_ff - first - last
     if not low * (n_layer - 2) <= inner_budget <= high * (n_layer - 2):
-        # The limits: every inner layer as wide as the first, or every one as wide as the last.
-        rest = n_layer * d_ff - first
-        limits = sorted((rest - (n_layer - 2) * first, rest / (n_layer - 1)))
-        least, most = (max(limit, multiple) / d_ff for limit in limits)
+        advice = possible_ends(n_layer, d_ff, first, multiple)
         raise ValueError(
             f"no monotone widths from {start:g} to {end:g} average 1 over {n_layer} layers: "
-            + (f"the end must be from {least:.3g} to {most:.3g}, or " if least < most else "")
-            + "choose ends that average 1"
+            f"{advice}choose ends that average 1"
         )
     ideal = curve(schedule, n_layer, d_ff, start, end)
     inner = fix_up(ideal[1:-1], inner_budget, low, high, multiple)
@@ -114,6 +97,40 @@ def group_widths(
     return [width for width in fixed for _ in range(n_layer // groups)]
 
 
+# ---- Refusals
+
+
+def check_grid(n_layer: int, d_ff: int, multiple: int, multipliers: Sequence[float] = ()) -> None:
+    if min(n_layer, d_ff, multiple) < 1:
+        raise ValueError("the number of layers, d_ff and the multiple must each be at least 1")
+    if d_ff % multiple:
+        above = math.ceil(d_ff / multiple) * multiple
+        raise ValueError(f"d_ff {d_ff} is not a multiple of {multiple}: {above} is")
+    for multiplier in multipliers:
+        if not multiple / 2 < multiplier * d_ff <= n_layer * d_ff:
+            raise ValueError(
+                f"a layer cannot be {multiplier:g} x {d_ff} wide: use multipliers from "
+                f"{multiple / d_ff:.3g} up that average about 1, such as 1.5 and 0.5"
+            )
+
+
+def possible_ends(n_layer: int, d_ff: int, first: int, multiple: int) -> str:
+    """The limits: every inner layer as wide as the first, or every one as wide as the last."""
+    rest = n_layer * d_ff - first
+    limits = sorted((rest - (n_layer - 2) * first, rest / (n_layer - 1)))
+    least, most = (max(limit, multiple) / d_ff for limit in limits)
+    return f"the end must be from {least:.3g} to {most:.3g}, or " if least < most else ""
+
+
+# ---- The command
+
+
+class Profile(NamedTuple):
+    name: str
+    widths: list[int]
+    chart: str
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that this script and train.py share."""
     add = parser.add_argument_group("MLP widths").add_argument
@@ -126,8 +143,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--multiple", type=int, default=16, help="every width is a multiple of this")
 
 
-def from_flags(args: argparse.Namespace) -> tuple[str, list[int], str]:
-    """The profile's name, its widths, and a chart of them."""
+def from_flags(args: argparse.Namespace) -> Profile:
     has_ends = args.start is not None or args.end is not None
     name = args.taper or ("cosine" if has_ends else "uniform")
     note = ""
@@ -151,14 +167,14 @@ def from_flags(args: argparse.Namespace) -> tuple[str, list[int], str]:
         for layer, width in enumerate(result)
     ]
     budget = f"{name}: budget {sum(result):,} (uniform {args.layers * args.d_ff:,}){note}"
-    return name, result, "\n".join([*bars, budget])
+    return Profile(name, result, "\n".join([*bars, budget]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description="Show a width profile.")
     add_flags(parser)
     try:
-        print(from_flags(parser.parse_args())[2])
+        print(from_flags(parser.parse_args()).chart)
     except ValueError as error:
         parser.error(str(error))
 

@@ -70,11 +70,9 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> float:
     return float(torch.tensor(changes).cumsum(0).max()) if device.type == "cpu" else float("nan")
 
 
-@torch.no_grad()
 def evaluate(trainer: train.Trainer, batch: torch.Tensor) -> None:
     with train.autocast(trainer.device, trainer.args.dtype):
-        features = trainer.gpt.features(batch[:, :-1]).flatten(0, 1)
-        model.log_probs(trainer.gpt, features, batch[:, 1:].flatten())
+        train.total_nats(trainer.gpt, batch)
 
 
 def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> None:

@@ -97,7 +97,7 @@ def draw(summaries: list[Summary], path: Path) -> None:
     figure, (left, right) = pyplot().subplots(1, 2, figsize=size, layout="constrained")
     colours = {arm: f"C{i}" for i, arm in enumerate(dict.fromkeys(s.row["arm"] for s in compared))}
     for arm, s in arms.items():
-        widths = taper.from_flags(train.parse(shlex.split(s.row["command"])[2:]))[1]
+        widths = taper.from_flags(train.parse(shlex.split(s.row["command"])[2:])).widths
         left.plot(widths, "o-", markersize=4, color=colours.get(arm, "grey"))
     left.set(xlabel="layer", ylabel="MLP width", title="Equal budgets (grey: uniform)", ylim=0)
     labels, several = [], len({s.row["experiment"] for s in compared}) > 1
