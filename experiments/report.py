@@ -7,7 +7,6 @@ import argparse
 import csv
 import io
 import math
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 import prepare_data
-import taper
 import train
 from experiments.figures import pyplot
 
-COLUMNS = "experiment arm seed baseline val_loss paper tokens_per_s data_hash code command".split()
+COLUMNS = ["experiment", "arm", "seed", "baseline", "val_loss", "paper", "tokens_per_s"]
+COLUMNS += ["widths", "data_hash", "code", "command"]  # what reproduces a row
 Row = dict[str, str]
+UNIFORM_STYLE = dict(linestyle="--", color="black")
 
 
 def t_critical(dof: int) -> float:
@@ -91,24 +91,25 @@ def table(summaries: list[Summary]) -> str:
 
 def draw(summaries: list[Summary], path: Path) -> None:
     """Each arm's widths, beside its difference from uniform."""
-    arms = {s.row["arm"]: s for s in summaries}
     compared = [s for s in summaries if s.row["arm"] != s.row["baseline"]]
     size = 10, max(3.4, 1 + 0.3 * len(compared))
     figure, (left, right) = pyplot().subplots(1, 2, figsize=size, layout="constrained")
-    colours = {arm: f"C{i}" for i, arm in enumerate(dict.fromkeys(s.row["arm"] for s in compared))}
-    for arm, s in arms.items():
-        widths = taper.from_flags(train.parse(shlex.split(s.row["command"])[2:])).widths
-        left.plot(widths, "o-", markersize=4, color=colours.get(arm, "grey"))
-    left.set(xlabel="layer", ylabel="MLP width", title="Equal budgets (grey: uniform)", ylim=0)
+    profiles = list(dict.fromkeys(s.row["widths"] for s in compared))
+    few, spectrum = pyplot().get_cmap("tab10"), pyplot().get_cmap("turbo", len(profiles))
+    colours = {p: (few if len(profiles) < 8 else spectrum)(i) for i, p in enumerate(profiles)}
+    for profile in dict.fromkeys(s.row["widths"] for s in summaries):
+        style = dict(marker=".", color=colours[profile]) if profile in colours else UNIFORM_STYLE
+        left.plot([int(width) for width in profile.split()], **style)
+    left.set(xlabel="layer", ylabel="MLP width", title="Equal budgets (dashed: uniform)", ylim=0)
     labels, several = [], len({s.row["experiment"] for s in compared}) > 1
     for y, s in enumerate(compared):
         margin = s.margin if math.isfinite(s.margin) else 0
-        right.errorbar(
-            s.difference, y, xerr=margin, fmt="o", capsize=3, color=colours[s.row["arm"]]
-        )
-        labels.append(f"{s.row['experiment']}: " * several + f"{s.row['arm']} (n = {s.seeds})")
+        colour = colours[s.row["widths"]]
+        right.errorbar(s.difference, y, xerr=margin, fmt="o", capsize=3, color=colour)
+        prefix = f"{s.row['experiment']}: " if several else ""
+        labels.append(f"{prefix}{s.row['arm']} (n = {s.seeds})")
     paper = [float(s.row["paper"] or "nan") for s in compared]
-    right.plot(paper, range(len(paper)), "kx", label="the paper (one seed)")
+    right.plot(paper, range(len(paper)), "kx", label="the paper (it gives no intervals)")
     right.locator_params(axis="x", nbins=5)
     right.axvline(0, color="grey", linewidth=1)
     right.set_yticks(range(len(labels)), labels)

@@ -40,7 +40,7 @@ class Arm(NamedTuple):
 
 
 def versus_uniform(perplexity: float | None) -> float | None:
-    return perplexity and math.log(perplexity / 16.28)
+    return None if perplexity is None else math.log(perplexity / 16.28)
 
 
 def tapered(schedule: str, start: float) -> Arm:
@@ -60,7 +60,8 @@ def backbone(mixer: str) -> list[Arm]:
     ratios = dict(
         attention=21.42 / 21.86, gated=19.98 / 20.74, titans=20.77 / 21.58, hope=20.5 / 20.62
     )
-    paper, uniform = math.log(ratios[mixer]) if mixer in ratios else None, f"{mixer} uniform"
+    paper = math.log(ratios[mixer]) if mixer in ratios else None
+    uniform = f"{mixer} uniform"
     return [
         Arm(uniform, f"--mixer {mixer} {UNIFORM.flags}", None, uniform),
         Arm(f"{mixer} cosine", f"--mixer {mixer} {BEST.flags}", paper, uniform),
@@ -136,7 +137,8 @@ def sweep(
     """Add the experiment's missing rows to the CSV at `path`. Returns the name they go under."""
     base, arms = train.parse(flags), EXPERIMENTS[experiment]
     data_hash, code, jobs = train.open_data(base)["data_hash"], code_hash(), []
-    name = label or f"{experiment}-{digest([flags, data_hash, code])[:6]}"
+    widths = {arm: taper.from_flags(train.parse(flags + arm.flags.split())).widths for arm in arms}
+    name = label or f"{experiment}-{digest([flags, [*widths.values()], data_hash, code])[:6]}"
     rows = report.read_rows(path) if path.exists() else []
     stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
     # Seed by seed, so that an unfinished sweep is still paired.
@@ -145,12 +147,13 @@ def sweep(
         args = train.parse([*argv, "--data", base.data, "--vocab", str(base.vocab)])
         row = dict(experiment=name, arm=arm.name, seed=seed, baseline=arm.baseline, code=code)
         row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
-        row |= dict(command=shlex.join(["python", "train.py", *argv]))
+        row["widths"] = " ".join(map(str, widths[arm]))
+        row["command"] = shlex.join(["python", "train.py", *argv])
         old = stored.get((arm.name, seed))
         if old is None:
             jobs.append((args, runs / identity(args, data_hash, code), row))
-        elif old | row != old:
-            raise ValueError(f"{name} in {path} has other flags, data or code: change --label")
+        elif any(old[key] != value for key, value in row.items()):
+            raise ValueError(f"{path} has {name} with other flags, data or code: change --label")
 
     new = [folder for _, folder, _ in jobs if not (folder / "result.json").exists()]
     say(f"{name}: {seeds * len(arms)} runs, {len(new)} of them still to train")
@@ -183,13 +186,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, flags = parser.parse_known_args(argv)
     if args.label and not re.fullmatch(r"[A-Za-z][\w.-]*", args.label, re.ASCII):
         parser.error("--label must be a letter, then letters, digits, dots, dashes or underscores")
-    given = train.make_parser().parse_args(flags)
-    for name in ["taper", "start", "end", "groups", "resume", "out"]:
+    train_parser = train.make_parser()
+    train_parser.set_defaults(seed=None, mixer=None)
+    given = train_parser.parse_args(flags)
+    ours = ["taper", "start", "end", "groups", "seed", "resume", "out"]
+    for name in [*ours, "mixer"] if args.experiment == "mixers" else ours:
         if getattr(given, name) is not None:
             parser.error(f"the experiment sets --{name} itself")
-    for name in ["--seed"] + ["--mixer"] * (args.experiment == "mixers"):
-        if any(flag.split("=")[0] == name for flag in flags):
-            parser.error(f"the experiment sets {name} itself")
     with train.one_line_errors():
         path = args.csv or args.out / "results.csv"
         name = sweep(args.experiment, args.label, args.seeds, flags, args.out, path)

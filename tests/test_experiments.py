@@ -9,6 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import model
+import taper
 import train
 from experiments import bench, report, sweep
 
@@ -79,6 +80,25 @@ def test_runs_are_shared_only_when_settings_data_and_code_agree(corpus, monkeypa
     monkeypatch.setattr(sweep, "code_hash", lambda: "edited")
     sweep.main(f"headline --seeds 1 {FLAGS}".split())
     assert trained() == 13
+
+
+def test_an_edited_schedule_does_not_get_the_old_ones_rows(corpus, monkeypatch):
+    monkeypatch.setattr(report, "pyplot", lambda: None)
+    command = f"headline --seeds 1 {FLAGS} --layers 6".split()
+    sweep.main(command)
+    sweep.main([*command, "--label", "named"])
+    monkeypatch.setitem(taper.SCHEDULES, "cosine", taper.SCHEDULES["sigmoid"])
+    sweep.main(command)
+    assert trained() == 5 and rows()[-2]["widths"] != rows()[1]["widths"]
+    with pytest.raises(SystemExit, match="change --label"):
+        sweep.main([*command, "--label", "named"])
+
+
+@pytest.mark.parametrize("flag", ["--seed=1", "--mix titans", "--start 1.25"])
+def test_a_flag_that_the_experiment_would_override_is_refused(flag, capsys):
+    with pytest.raises(SystemExit):
+        sweep.main(["mixers", *flag.split()])
+    assert "the experiment sets" in capsys.readouterr().err
 
 
 def test_an_interrupted_sweep_goes_on(corpus, monkeypatch):
