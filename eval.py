@@ -238,7 +238,7 @@ def score_val(subject: Subject, folder: Path, val_hash: str) -> Row:
 
 
 def windows(subject: Subject, context: str, continuation: str) -> Iterator[tuple[list[int], int]]:
-    """(tokens, how many at the end are scored), such that each of the continuation's is once."""
+    """Windows that score each continuation token once: (tokens, how many at the end to score)."""
     encode = subject.bpe.encode_ordinary  # a literal <|endoftext|> is text here
     before = encode(context.rstrip())  # whitespace at the border goes with the continuation
     new = encode(context + continuation)[len(before) :]
@@ -443,9 +443,8 @@ def score_niah(
     prose: list[str],
     lengths: Sequence[int],
     n: int,
-) -> Row:
-    """Out of 100: the share of hidden values that appear anywhere in the answer."""
-    result: Row = {"n": n}
+) -> Iterator[Row]:
+    """Each cell of Table 3, out of 100: the share of hidden values that appear in the answer."""
     for task, length in itertools.product(NIAH, lengths):
         rng, label = random.Random(42), f"{task}@{length}"
         say(f"  {label}")
@@ -455,8 +454,7 @@ def score_niah(
             100 * statistics.fmean(value in text.lower() for value in values)
             for (_, values), text in zip(cases, answers, strict=True)
         ]
-        result |= mean_and_error(label, found)
-    return result
+        yield mean_and_error(label, found)
 
 
 # ---- Loading a model: a run of ours, or GPT-2
@@ -670,7 +668,7 @@ def cell(row: Row, metric: str, minus: Row | None = None) -> str:
     """A score with its standard error, or its difference from another run's."""
     scale = 100 if metric.startswith("acc") else 1
     digits = 4 if metric in ("loss", "bits_per_byte") else 2
-    if not row or minus == {}:
+    if metric not in row or (minus is not None and metric not in minus):
         return "-"
     if minus:
         if row.get("val_hash") != minus.get("val_hash"):
@@ -699,7 +697,8 @@ def table(runs: dict[str, dict[str, Row]]) -> str:
     first, *others = runs
     lines = [["task", "metric", first, *(x for run in others for x in (run, "diff")), "n", ""]]
     for task in dict.fromkeys(task for results in runs.values() for task in results):
-        base, *rest = rows = [results.get(task, {}) for results in runs.values()]
+        rows = [results.get(task, {}) for results in runs.values()]
+        base, *rest = rows
         known = next(filter(None, rows))
         scores = [key for key in known if key in SHOWN or re.search(r"@\d+$", key)]
         for metric in TASKS[task].metrics if task in TASKS else scores:
@@ -762,7 +761,7 @@ def evaluate(args: argparse.Namespace, runs: dict[str, dict[str, Row]]) -> list[
             say(f"skipping {what}: {error}")
             return None
 
-    def read_prose() -> list[str]:
+    def read_prose() -> list[str]:  # OURS: RULER's essays are under copyright
         if args.haystack:
             return read_text(args.haystack).split()
         return detokenise(read_text(locate(TASKS["wikitext"].files[0], 0, args.data_dir))).split()
@@ -789,9 +788,10 @@ def evaluate(args: argparse.Namespace, runs: dict[str, dict[str, Row]]) -> list[
                 results["average"] = average(results)
             if prose:
                 answer = functools.partial(greedy_answers, subject, budget)
-                scores = score_niah(answer, subject.bpe, prose, args.lengths, args.limit or 500)
-                beyond = [length for length in args.lengths if length > subject.context]
-                results["niah"] = scores | {"beyond_context": beyond}
+                n, beyond = args.limit or 500, [x for x in args.lengths if x > subject.context]
+                results["niah"] = {"n": n, "beyond_context": beyond}
+                for score in score_niah(answer, subject.bpe, prose, args.lengths, n):
+                    results["niah"] |= score
             if args.sample is not None:
                 say(f"{name}:")
                 train.show_sample(subject.net, subject.bpe, args.sample, subject.context, device)

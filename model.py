@@ -80,7 +80,7 @@ class Block(nn.Module):
     def __init__(self, config: Config, width: int) -> None:
         super().__init__()
         mixer, mlp = MIXERS[config.mixer]  # by default, Attention and SwiGLU
-        self.norm = rms_norm(config.d_model)
+        self.norm = rms_norm(config.d_model)  # the mixer's; the MLP has its own
         self.mixer, self.mlp = mixer(config), mlp(config, width)
 
     def forward(self, h: Tensor, cache: Cache | None = None) -> Tensor:
@@ -245,7 +245,8 @@ def scan(
         step = functools.partial(recomputed, step)
     reads = []
     for q, chunk in zip(queries.split(lengths, dim=-2), chunks, strict=True):
-        read, memory = step(q, chunk, memory, chunk is not chunks[-1])
+        write = chunk is not chunks[-1]
+        read, memory = step(q, chunk, memory, write)
         reads.append(read)
     state["memory"], state["open chunk"] = memory, tuple(x.clone() for x in chunks[-1])
     return torch.cat(reads, dim=-2)
@@ -291,11 +292,11 @@ def titans_step(
     g1 = torch.ops.aten.gelu_backward(g2 @ W2.mT, a)  # (g2 W2^T) * gelu'(a)
 
     # Unrolled, with (e, E) the products of mu and (p, P) those of lam:
-    #   S_t = e_t S         - sum_j E[t, j] theta_j z_j^T g_j
-    #   W_t = p_t W + c_t S - sum_j G[t, j] z_j^T g_j            c = P e,  G = P E diag(theta)
+    #   S_t = e_t S         - sum_j A[t, j] z_j^T g_j            A = E diag(theta)
+    #   W_t = p_t W + c_t S - sum_j G[t, j] z_j^T g_j            G = P A,  c = P e
     (e, E), (p, P) = decays(log_mu), decays(log_lam)
-    E = E * theta.mT
-    G, c = P @ E, (P * e.mT).sum(-1, keepdim=True)
+    A = E * theta.mT
+    G, c = P @ A, (P * e.mT).sum(-1, keepdim=True)
 
     def read(x: Tensor, W: Tensor, S: Tensor, z: Tensor, g: Tensor) -> Tensor:
         """x_t W_t. In generation, x has only the newest of the chunk's tokens."""
@@ -305,9 +306,9 @@ def titans_step(
     hidden = F.gelu(read(q, W1, S1, k, g1))
     y = q + layer_norm(read(hidden, W2, S2, z, g2))[0]
     if write:  # W and S at t = C
-        p, c, e, G, E = (m[..., -1:, :] for m in (p, c, e, G, E))
-        W1, S1 = p * W1 + c * S1 - (G * k.mT) @ g1, e * S1 - (E * k.mT) @ g1
-        W2, S2 = p * W2 + c * S2 - z.mT @ (G.mT * g2), e * S2 - z.mT @ (E.mT * g2)
+        p, c, e, G, A = (m[..., -1:, :] for m in (p, c, e, G, A))
+        W1, S1 = p * W1 + c * S1 - (G * k.mT) @ g1, e * S1 - (A * k.mT) @ g1
+        W2, S2 = p * W2 + c * S2 - z.mT @ (G.mT * g2), e * S2 - z.mT @ (A.mT * g2)
     return y, (W1, W2, S1, S2)
 
 
@@ -488,7 +489,8 @@ def generate(
     unread, seen = tokens[:, -window:], 0
     for _ in range(n):
         if seen == window:
-            cache, unread, seen = {}, tokens[:, -window // 2 :], 0
+            half = (window + 1) // 2
+            cache, unread, seen = {}, tokens[:, -half:], 0
         logits = model.head(model.features(unread, cache)[:, -1]).float()
         seen += unread.size(1)
         if temperature:

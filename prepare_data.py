@@ -5,6 +5,7 @@ A token folder holds train.bin and val.bin (bare little-endian uint16) and meta.
 
 import argparse
 import codecs
+import contextlib
 import gzip
 import hashlib
 import itertools
@@ -71,7 +72,7 @@ def say(message: str) -> None:
 def vocabulary(size: int) -> list[str]:
     """Each token's bytes, spelt in Latin-1 so that they fit in JSON. EOT follows as the last id.
 
-    The first N merges of a BPE are themselves a BPE, so GPT-2's serves for any size.
+    OURS: the first N merges of a BPE are themselves a BPE, so GPT-2's serves for any size.
     """
     if not 257 <= size <= 50257:
         raise ValueError(f"--vocab must be from 257 (bytes) to 50257 (all of GPT-2), not {size}")
@@ -108,7 +109,8 @@ def pieces(texts: Iterable[Text]) -> Iterator[str]:
                 if match := last_word_end.match(rest, 0, BLOCK):
                     cut = match.end()
                 else:  # one enormous word: cut anywhere but inside an EOT
-                    cut = max(rest.find(EOT, BLOCK - 2 * len(EOT), BLOCK), 0) or BLOCK - len(EOT)
+                    at = rest.find(EOT, BLOCK - 2 * len(EOT), BLOCK)
+                    cut = at if at > 0 else BLOCK - len(EOT)
                 piece, rest = rest[:cut], rest[cut:]
                 ended = piece.endswith(EOT)
                 yield piece
@@ -215,11 +217,18 @@ def prepare(
     return out
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to what this yields, and it is renamed at the end: `path` is whole or untouched."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        yield Path(scratch, "new")
+        Path(scratch, "new").replace(path)
+
+
 def write_folder(out: Path, meta: dict[str, Any], splits: dict[str, Tokens]) -> None:
-    """Write the splits, add their sizes and hashes to `meta`, and only then rename into place."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
-        partial = Path(scratch, "tokens")
+    """Write the splits, and `meta` with their sizes and hashes added."""
+    with replacing(out) as partial:
         partial.mkdir()
         for split, stream in splits.items():
             meta[f"{split}_tokens"] = write_tokens(partial / f"{split}.bin", stream)
@@ -230,7 +239,6 @@ def write_folder(out: Path, meta: dict[str, Any], splits: dict[str, Tokens]) -> 
         (partial / "meta.json").write_text(json.dumps(meta, indent=0), encoding="ascii")
         if out.exists():
             out.rmdir()
-        partial.rename(out)
 
 
 def write_tokens(path: Path, stream: Tokens) -> int:
@@ -347,15 +355,18 @@ def named_corpus(name: str) -> tuple[Iterable[Text], Iterable[Text]]:
         return stdlib_texts(), []
     url = URLS[name]
     if name == "shakespeare":
-        return [web_text(fetch(url))], []
+        return [web_text(url)], []
     if name == "tinystories":
-        return [web_text(fetch(url + "train.txt"))], [web_text(fetch(url + "valid.txt"))]
+        return [web_text(url + "train.txt")], [web_text(url + "valid.txt")]
     if name == "wikitext-103":  # a zip's index is at its end, so it cannot stream
         folder = zipfile.Path(download(url), "wikitext-103-raw/")
         train, val = (folder / f"wiki.{part}.raw" for part in ("train", "valid"))
         return [blocks(train.open(encoding="utf-8"))], [blocks(val.open(encoding="utf-8"))]
-    urls = (f"{url}train_{i:06}.bin" for i in range(1, FINEWEB_SHARDS + 1))
-    return [web_text(shard_bytes(urls))], [web_text(shard_bytes([f"{url}val_000000.bin"]))]
+    # Shards are cut anywhere, even inside a character, and crawled text has stray bytes.
+    urls = [f"{url}train_{i:06}.bin" for i in range(1, FINEWEB_SHARDS + 1)]
+    train_text = codecs.iterdecode(shard_bytes(urls), "utf-8", "replace")
+    val_text = codecs.iterdecode(shard_bytes([f"{url}val_000000.bin"]), "utf-8", "replace")
+    return [train_text], [val_text]
 
 
 def stdlib_texts() -> Iterator[Text]:
@@ -372,8 +383,8 @@ def stdlib_texts() -> Iterator[Text]:
                 yield [file.read()]
 
 
-def web_text(data: Iterable[bytes]) -> Text:
-    return codecs.iterdecode(data, "utf-8", "replace")  # crawled text has stray bytes
+def web_text(url: str) -> Text:
+    return codecs.iterdecode(fetch(url), "utf-8")
 
 
 def shard_bytes(urls: Iterable[str]) -> Iterator[bytes]:
@@ -436,17 +447,13 @@ def fetch(url: str) -> Iterator[bytes]:
 
 
 def write_whole(path: Path, pieces: Iterable[bytes], sha256: str | None = None) -> None:
-    """Write, check, then rename: `path` is either whole or untouched."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        partial, digest = Path(scratch, path.name), hashlib.sha256()
-        with partial.open("wb") as file:
-            for piece in pieces:
-                file.write(piece)
-                digest.update(piece)
+    digest = hashlib.sha256()
+    with replacing(path) as partial, partial.open("wb") as file:
+        for piece in pieces:
+            file.write(piece)
+            digest.update(piece)
         if sha256 and digest.hexdigest() != sha256:
             raise OSError(f"the download of {path.name} has the wrong checksum: try again")
-        partial.replace(path)
 
 
 def download(url: str, sha256: str | None = None) -> Path:

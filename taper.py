@@ -25,7 +25,9 @@ def ends(start: float | None, end: float | None) -> tuple[float, float]:
     """One end implies the other, so that they average to 1. Neither means the paper's best."""
     if start is None:
         start = 1.5 if end is None else 2 - end
-    return start, 2 - start if end is None else end
+    if end is None:
+        end = 2 - start
+    return start, end
 
 
 def curve(schedule: str, n_layer: int, d_ff: int, start: float, end: float) -> list[float]:
@@ -44,7 +46,8 @@ def fix_up(ideal: Sequence[float], budget: int, low: int, high: int, multiple: i
     while missing := budget - sum(result):
         step = multiple if missing > 0 else -multiple
         movable = [i for i, width in enumerate(result) if low <= width + step <= high]
-        result[max(movable, key=lambda i: (ideal[i] - result[i]) * step)] += step
+        furthest_behind = max(movable, key=lambda i: (ideal[i] - result[i]) * step)
+        result[furthest_behind] += step
     return result
 
 
@@ -92,8 +95,8 @@ def group_widths(
     if abs(mean - 1) > 0.005:  # thirds may be typed to two decimals
         scaled = " ".join(f"{multiplier / mean:.4g}" for multiplier in multipliers)
         raise ValueError(f"group multipliers must average 1 to keep the budget: {scaled} do")
-    budget = groups * d_ff
-    fixed = fix_up([x * d_ff for x in multipliers], budget, multiple, budget, multiple)
+    ideal, budget = [x * d_ff for x in multipliers], groups * d_ff
+    fixed = fix_up(ideal, budget, low=multiple, high=budget, multiple=multiple)
     return [width for width in fixed for _ in range(n_layer // groups)]
 
 

@@ -114,7 +114,7 @@ def make_optimizers(gpt: GPT, name: str) -> list[torch.optim.Optimizer]:
     """AdamW with weight decay 0.1 (3.1). OURS: the betas, and no decay on norms and biases."""
     optimizers: list[torch.optim.Optimizer] = []
     rest = list(gpt.parameters())
-    if name == "muon":  # it takes the blocks' projections, at AdamW's rate
+    if name == "muon":  # OURS, as a control: it takes the blocks' projections, at AdamW's rate
         layers = [m for m in gpt.blocks.modules() if isinstance(m, nn.Linear)]
         hidden = [layer.weight for layer in layers if layer.bias is None]
         rest = [p for p in rest if not any(p is weight for weight in hidden)]
@@ -153,8 +153,8 @@ class Trainer:
         loss = self.gradients(batch) if self.has_stepped else self.first_gradients(batch)
         self.has_stepped = True
         # OURS: clip the gradient's norm to 1. In fp16 it is still multiplied by the scale.
-        limit, foreach = self.scaler.get_scale(), self.device.type != "mps"
-        nn.utils.clip_grad_norm_(self.gpt.parameters(), limit, foreach=foreach)
+        max_norm = 1.0 * self.scaler.get_scale()
+        nn.utils.clip_grad_norm_(self.gpt.parameters(), max_norm, foreach=self.device.type != "mps")
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -249,11 +249,19 @@ class Progress:
 def loop(trainer: Trainer, folder: Path, progress: Progress, began: float) -> None:
     args, first = trainer.args, progress.step
     log_every = min(100, max(1, args.steps // 20))
+
+    def save() -> float:
+        """Returns when the next is due: in 20 s, or later if that would cost over 2% of the run."""
+        start = time.perf_counter()
+        progress.seconds = start - began
+        save_checkpoint(folder, trainer, progress)
+        return time.perf_counter() + max(20, 50 * (time.perf_counter() - start))
+
     log_path = folder / "log.jsonl" if RANK == 0 else Path(os.devnull)
     with stop_requests() as stops, log_path.open("w", buffering=1, encoding="ascii") as log:
         # The checkpoint holds the log up to its step, so rows written after it never appear twice.
         log.writelines(json.dumps(row) + "\n" for row in progress.log)
-        next_save = save_checkpoint(folder, trainer, progress, began)
+        next_save = save()
         for step in range(first, args.steps):
             start, lr = time.perf_counter(), learning_rate(args, step)
             loss, stopping = agree(trainer.step(get_batch(args, step), lr), bool(stops))
@@ -272,7 +280,7 @@ def loop(trainer: Trainer, folder: Path, progress: Progress, began: float) -> No
             # Ctrl-C in the first step can kill the compiler. Saving would record that it failed.
             cut_short = stopping and step == first
             if (stopping or is_last or time.perf_counter() > next_save) and not cut_short:
-                next_save = save_checkpoint(folder, trainer, progress, began)
+                next_save = save()
             if stopping:
                 say(f'stopped: continue with --resume "{folder}"')
                 raise KeyboardInterrupt
@@ -411,10 +419,7 @@ def new_run_folder(args: argparse.Namespace) -> Path:
     raise ValueError(f"another run has just taken {args.out}: choose another --out")
 
 
-def save_checkpoint(folder: Path, trainer: Trainer, progress: Progress, began: float) -> float:
-    """Returns when the next is due: in 20 s, or later if that would cost over 2% of the run."""
-    start = time.perf_counter()
-    progress.seconds = start - began
+def save_checkpoint(folder: Path, trainer: Trainer, progress: Progress) -> None:
     if not all(p.isfinite().all() for p in trainer.gpt.parameters()):
         raise Diverged(f"the weights are not finite at step {progress.step}")
     if RANK == 0:
@@ -424,7 +429,6 @@ def save_checkpoint(folder: Path, trainer: Trainer, progress: Progress, began: f
             file.flush()
             os.fsync(file.fileno())
         (folder / "ckpt.partial").replace(folder / "ckpt.pt")  # the old one stays until now
-    return time.perf_counter() + max(20, 50 * (time.perf_counter() - start))
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any]:
@@ -437,17 +441,18 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)  # runs no code
         newer = checkpoint["format"] > FORMAT
-        if not newer:
-            with torch.device("meta"):  # raises unless the weights fit the model described
-                GPT(Config(**checkpoint["config"])).load_state_dict(
-                    {name: weight.to("meta") for name, weight in checkpoint["model"].items()}
-                )
     except Exception as error:  # a damaged file can fail in any way
         if isinstance(error, PermissionError | MemoryError) or out_of_memory(error):
             raise
         raise ValueError(f"{path} is damaged, or is not a checkpoint of train.py") from None
     if newer:
         raise ValueError(f"{path} is from a newer release (format {checkpoint['format']}): upgrade")
+    try:
+        with torch.device("meta"):  # a trial with shapes alone
+            shapes = {name: weight.to("meta") for name, weight in checkpoint["model"].items()}
+            GPT(Config(**checkpoint["config"])).load_state_dict(shapes)
+    except Exception as error:
+        raise ValueError(f"{path} needs the model.py that trained it: {error!r:.200}") from None
     return checkpoint
 
 
@@ -487,12 +492,16 @@ def pick_device(name: str | None) -> torch.device:
         torch.zeros(1, device=device).item()
     except Exception:  # torch raises four kinds, depending on the device and on the build
         raise ValueError(f"--device {name} is not available here: try --device cpu") from None
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # glibc hands each large freed tensor back to the kernel, and the next one is faulted in
-        # page by page. M_MMAP_THRESHOLD (-3) and M_TRIM_THRESHOLD (-1) make it reuse the memory.
-        for option in (-3, -1):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+    if device.type == "cpu":
+        reuse_freed_memory()
     return device
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands each large freed tensor to the kernel, and faults the next in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (-3, -1):  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
 def native_dtype(device: torch.device) -> str:

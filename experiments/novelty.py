@@ -50,10 +50,8 @@ def measure(subject: evaluation.Subject, text: str, n_tokens: int) -> dict[str, 
     for name, rho in cosines(subject.net, tokens.split(subject.context)).items():
         inner = rho.mean(1)[1:-1].numpy()
         defined = len(inner) > 2 and inner.std() > 0
-        result[name], result[f"{name}_std"] = (
-            rho.mean(1).tolist(),
-            rho.std(1, correction=0).tolist(),
-        )
+        result[name] = rho.mean(1).tolist()
+        result[f"{name}_std"] = rho.std(1, correction=0).tolist()
         result[f"r_{name}"] = np.corrcoef(range(len(inner)), inner)[0, 1] if defined else None
     return result
 
@@ -86,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--device", help="default: cuda, mps or cpu, whichever is there")
     args = parser.parse_args(argv)
     with train.one_line_errors("--tokens"):
-        wikitext = evaluation.TASKS["wikitext"].files[0]
+        wikitext = evaluation.TASKS["wikitext"].files[0]  # OURS: the paper does not name its split
         text = evaluation.read_text(args.text or evaluation.locate(wikitext, 0, args.data_dir))
         device, results = train.pick_device(args.device), {}
         for name in args.runs:

@@ -160,8 +160,8 @@ def niah(reader):
     def answer(prompts, _):
         return [reader(prompt) for prompt in prompts]
 
-    result = evaluation.score_niah(answer, BYTES, prose(300).split(), [1024], 5)
-    return [result[f"{task}@1024"] for task in evaluation.NIAH]
+    cells = evaluation.score_niah(answer, BYTES, prose(300).split(), [1024], 5)
+    return [cell[f"{task}@1024"] for task, cell in zip(evaluation.NIAH, cells, strict=True)]
 
 
 def test_a_reader_that_copies_scores_100_and_a_blind_one_0():
@@ -289,3 +289,20 @@ def test_niah_marks_lengths_beyond_the_context_and_sampling_continues_a_prompt(r
     assert result["niah"]["beyond_context"] == [1024] and result["niah"]["MQ-NIAH@1024"] == 0
     output = capsys.readouterr().out
     assert output.count("beyond context") == 4 and "a:\nOnce" in output
+
+
+def test_finished_needle_scores_survive_ctrl_c(run, monkeypatch):
+    seen = []
+
+    def answer(subject, budget, prompts, label):
+        seen.append(label)
+        if len(seen) == 6:
+            raise KeyboardInterrupt
+        return prompts
+
+    monkeypatch.setattr(evaluation, "greedy_answers", answer)
+    with pytest.raises(SystemExit):
+        scores("a ./a --tasks niah --lengths 1024 --limit 1 --haystack corpus.txt")
+    saved = json.loads(Path("out.json").read_bytes())
+    first, second = saved["a"]["niah"], saved["./a"]["niah"]
+    assert first["MQ-NIAH@1024"] == second["S-NIAH-1@1024"] == 100 and "S-NIAH-2@1024" not in second

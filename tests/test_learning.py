@@ -73,7 +73,7 @@ def test_a_model_trained_on_needle_prompts_retrieves():
         answer = functools.partial(evaluation.greedy_answers, subject, 8192)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(evaluation, "NIAH", {"S-NIAH-1": evaluation.NIAH["S-NIAH-1"]})
-            return evaluation.score_niah(answer, bpe, hay, [384], 100)["S-NIAH-1@384"]
+            return next(evaluation.score_niah(answer, bpe, hay, [384], 100))["S-NIAH-1@384"]
 
     before, steps = score(), 600
     optimizers = train.make_optimizers(gpt, "muon")

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -211,6 +212,14 @@ def test_a_damaged_checkpoint_gets_one_line_and_runs_no_code():
     assert "damaged" in error_of("--resume a") and not Path("sprung").exists()
     torch.save({"format": train.FORMAT + 1}, path)
     assert "newer release" in error_of("--resume a")
+
+
+def test_a_checkpoint_from_another_model_py_is_not_called_damaged(monkeypatch):
+    run("--steps 1 --mixer gated --out a")
+    monkeypatch.setitem(model.MIXERS, "gated", model.MIXERS["attention"])
+    assert re.search("needs the model.py .*gate.weight", error_of("--resume a"))
+    monkeypatch.delitem(model.MIXERS, "gated")
+    assert re.search("needs the model.py .*no mixer 'gated'", error_of("--resume a"))
 
 
 def test_a_diverged_run_stops_and_keeps_a_good_checkpoint():
