@@ -6,6 +6,7 @@ Uniform and tapered steps alternate, so that a drifting clock speed touches both
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -63,6 +64,7 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> float:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs into the table
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
