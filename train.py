@@ -210,7 +210,6 @@ def total_nats(gpt: GPT, batch: Tensor) -> float:
     return -log_probs(gpt, features, batch[:, 1:].flatten())[0].sum().item()
 
 
-@torch.no_grad()
 def validate(gpt: GPT, folder: Path, tokens: Sequence[str], limit: int) -> tuple[float, float, int]:
     """Nats a token, bits a byte and the token count, on evenly spaced windows of val.bin."""
     path, context, device = folder / "val.bin", gpt.config.context, gpt.embed.weight.device
@@ -299,7 +298,7 @@ def finish(
         "val_loss": loss,
         "val_bpb": bpb,
         "val_tokens": n,
-        "params": sum(p.numel() for p in gpt.parameters()),
+        "params": count_parameters(gpt.config),
         "widths": gpt.config.widths,
         "tokens": args.steps * args.batch_tokens,
         "tokens_per_s": args.batch_tokens / progress.seconds_per_step,
