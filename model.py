@@ -22,6 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from taper import UserError
+
 
 @dataclass
 class Config:
@@ -38,9 +40,9 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.mixer not in MIXERS:
-            raise ValueError(f"no mixer {self.mixer!r}: choose from {', '.join(MIXERS)}")
+            raise UserError(f"no mixer {self.mixer!r}: choose from {', '.join(MIXERS)}")
         if self.d_model % (2 * self.n_head):
-            raise ValueError(f"d_model {self.d_model} is not {self.n_head} heads of an even size")
+            raise UserError(f"d_model {self.d_model} is not {self.n_head} heads of an even size")
 
 
 # Training needs no cache. To continue a sequence without reading it again, pass the same one,
@@ -89,11 +91,16 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    @torch.random.fork_rng(devices=[])  # the caller's random numbers are left as they were
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
+        torch.default_generator.manual_seed(seed_for("GPT", config))
         self.embed = nn.Embedding(config.vocab_size, config.d_model)
-        self.blocks = nn.ModuleList(Block(config, width) for width in config.widths)  # the taper
+        self.blocks = nn.ModuleList()
+        for layer, width in enumerate(config.widths):
+            self.blocks.append(Block(config, width))  # the taper
+            torch.default_generator.manual_seed(seed_for(f"after block {layer}", config))
         self.norm = rms_norm(config.d_model)
         self.head = linear(config.d_model, config.vocab_size)
         if config.tied:
@@ -410,53 +417,60 @@ MIXERS: dict[str, tuple[Callable[[Config], nn.Module], Callable[[Config, int], n
 }
 
 
+def seed_for(name: str, config: Config) -> int:
+    """A random stream per name. With just one, a wider first MLP would change all later weights."""
+    return zlib.crc32(f"{config.seed} {name}".encode())
+
+
 @torch.no_grad()
 def initialise(model: nn.Module, config: Config) -> None:
-    """OURS, all of it: the paper does not give its initialisation."""
-    for name, p in model.named_parameters():
-        # A stream per name. With one stream, a wider first MLP would change every later weight.
-        rng = torch.Generator(p.device).manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
-        if name.endswith(("out.weight", "down.weight")):
-            # With a fixed deviation an MLP's output grows as sqrt(width), so a taper would also
-            # taper each branch's strength. Zeros remove that confound.
-            std = 0.02 / (2 * len(config.widths)) ** 0.5 if config.init == "fixed" else 0
-            p.normal_(0, std, generator=rng)
-        elif name == "embed.weight" and not config.tied:  # it need not keep the logits small
-            p.normal_(0, 0.5, generator=rng)
-        elif name.endswith(("embed.weight", "head.weight", "rates.weight", "eta.weight")):
-            p.normal_(0, 0.02, generator=rng)
-        elif name.endswith("rates.bias"):  # theta at half its cap, mu 0.5, lam 0.998
-            p.copy_(torch.tensor([0.0, 0.0, 6.0]).repeat_interleave(config.n_head))
-        elif name.endswith("conv"):  # mostly the token itself
-            p.normal_(0, 0.3, generator=rng)[-1] += 1
-        elif name.endswith(("w1", "persistent")):  # keys have length 1, so k W1 has variance 1
-            p.normal_(0, 1, generator=rng)
-        elif name.endswith("w2"):
-            p.normal_(0, p.size(-2) ** -0.5, generator=rng)
-        elif name.endswith("bias"):
-            p.zero_()
-        elif p.ndim > 1:
-            p.normal_(0, 0.5 * p.size(-1) ** -0.5, generator=rng)
+    """OURS, all of it. A parameter that is not named here keeps the value that its module chose."""
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+
+    def draw(p: Tensor, std: float) -> Tensor:
+        rng = torch.Generator(p.device).manual_seed(seed_for(names[p], config))
+        return p.normal_(0, std, generator=rng)
+
+    # With a fixed deviation an MLP's output grows as sqrt(width), so a taper would also taper each
+    # branch's strength. Zeros in the projections into the residual stream remove that confound.
+    out_std = 0.02 / (2 * len(config.widths)) ** 0.5 if config.init == "fixed" else 0
+    for name, m in model.named_modules():
+        if isinstance(m, nn.Linear):
+            is_output = name.split(".")[-1] in ("out", "down")
+            draw(m.weight, out_std if is_output else 0.5 * m.in_features**-0.5)
+            if m.bias is not None:
+                m.bias.zero_()
+    for m in model.modules():  # the exceptions
+        if isinstance(m, GPT):
+            draw(m.head.weight, 0.02)
+            draw(m.embed.weight, 0.02 if config.tied else 0.5)  # tied, it sets the logits' size
+        elif isinstance(m, HopeLevel):
+            draw(m.eta.weight, 0.02)
+        elif isinstance(m, Titans):
+            draw(m.rates.weight, 0.02)
+            # theta at half its cap, mu 0.5, lam 0.998
+            m.rates.bias.copy_(torch.tensor([0.0, 0.0, 6.0]).repeat_interleave(m.n_head))
+            draw(m.conv, 0.3)[-1] += 1  # mostly the token itself
+            draw(m.persistent, 1)
+            draw(m.w1, 1)  # keys have length 1, so k W1 has variance 1
+            draw(m.w2, m.w2.size(-2) ** -0.5)
+
+
+def count_parameters(config: Config) -> int:
+    with torch.device("meta"):
+        return sum(p.numel() for p in GPT(config).parameters())
 
 
 # ---- Using a model
 
 
 class LanguageModel(Protocol):
-    """What scoring and generation need. GPT has it, and so does eval.py's pretrained GPT-2."""
+    """What scoring and generation need. GPT has it, and so does the pretrained GPT-2."""
 
     @property
     def head(self) -> Any: ...
 
     def features(self, tokens: Tensor, cache: Cache | None = None) -> Tensor: ...
-
-
-def select_rows(cache: Cache, rows: Tensor) -> Cache:
-    """A copy of some rows, to continue one prompt in several ways."""
-    return {
-        module: {name: tuple(x[rows] for x in kept) for name, kept in state.items()}
-        for module, state in cache.items()
-    }
 
 
 def log_probs(model: LanguageModel, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ An MLP's parameters and FLOPs are linear in its width, so keeping the sum of wid
 import argparse
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # s(x) falls from 1 to 0 as the depth x goes from 0 to 1. Add a line, and flags and tests follow.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -39,7 +39,7 @@ def curve(schedule: str, n_layer: int, d_ff: int, start: float, end: float) -> l
 def fix_up(ideal: Sequence[float], budget: int, low: int, high: int, multiple: int) -> list[int]:
     """The multiples in [low, high] that sum to the budget and lie closest to `ideal` (2.3).
 
-    OURS: the paper does not say which layers move. We always move the one that rounding left
+    OURS: we do not know which layers the paper moves. We always move the one that rounding left
     furthest behind. Squared error is convex, so this greedy rule finds its minimum.
     """
     result = [min(max(round(width / multiple) * multiple, low), high) for width in ideal]
@@ -64,9 +64,9 @@ def widths(
         check_grid(n_layer, d_ff, multiple)
         return [d_ff] * n_layer
     if schedule not in SCHEDULES:
-        raise ValueError(f"no schedule {schedule!r}: choose from uniform, {', '.join(SCHEDULES)}")
+        raise UserError(f"no schedule {schedule!r}: choose from uniform, {', '.join(SCHEDULES)}")
     if n_layer < 2:
-        raise ValueError("a taper needs at least 2 layers; a single layer can only be uniform")
+        raise UserError("a taper needs at least 2 layers; a single layer can only be uniform")
     start, end = ends(start, end)
     check_grid(n_layer, d_ff, multiple, [start, end])
     first, last = (round(x * d_ff / multiple) * multiple for x in (start, end))
@@ -74,7 +74,7 @@ def widths(
     inner_budget = n_layer * d_ff - first - last
     if not low * (n_layer - 2) <= inner_budget <= high * (n_layer - 2):
         advice = possible_ends(n_layer, d_ff, first, multiple)
-        raise ValueError(
+        raise UserError(
             f"no monotone widths from {start:g} to {end:g} average 1 over {n_layer} layers: "
             f"{advice}choose ends that average 1"
         )
@@ -90,11 +90,11 @@ def group_widths(
     check_grid(n_layer, d_ff, multiple, multipliers)
     groups = len(multipliers)
     if not groups or n_layer % groups:
-        raise ValueError(f"{n_layer} layers need a number of groups that divides it, not {groups}")
+        raise UserError(f"{n_layer} layers need a number of groups that divides it, not {groups}")
     mean = sum(multipliers) / groups
     if abs(mean - 1) > 0.005:  # thirds may be typed to two decimals
         scaled = " ".join(f"{multiplier / mean:.4g}" for multiplier in multipliers)
-        raise ValueError(f"group multipliers must average 1 to keep the budget: {scaled} do")
+        raise UserError(f"group multipliers must average 1 to keep the budget: {scaled} do")
     ideal, budget = [x * d_ff for x in multipliers], groups * d_ff
     fixed = fix_up(ideal, budget, low=multiple, high=budget, multiple=multiple)
     return [width for width in fixed for _ in range(n_layer // groups)]
@@ -103,15 +103,19 @@ def group_widths(
 # ---- Refusals
 
 
+class UserError(ValueError):
+    """A mistake in the flags or the files. It gets one line; other errors keep their traceback."""
+
+
 def check_grid(n_layer: int, d_ff: int, multiple: int, multipliers: Sequence[float] = ()) -> None:
     if min(n_layer, d_ff, multiple) < 1:
-        raise ValueError("the number of layers, d_ff and the multiple must each be at least 1")
+        raise UserError("the number of layers, d_ff and the multiple must each be at least 1")
     if d_ff % multiple:
         above = math.ceil(d_ff / multiple) * multiple
-        raise ValueError(f"d_ff {d_ff} is not a multiple of {multiple}: {above} is")
+        raise UserError(f"d_ff {d_ff} is not a multiple of {multiple}: {above} is")
     for multiplier in multipliers:
         if not multiple / 2 < multiplier * d_ff <= n_layer * d_ff:
-            raise ValueError(
+            raise UserError(
                 f"a layer cannot be {multiplier:g} x {d_ff} wide: use multipliers from "
                 f"{multiple / d_ff:.3g} up that average about 1, such as 1.5 and 0.5"
             )
@@ -131,7 +135,7 @@ def possible_ends(n_layer: int, d_ff: int, first: int, multiple: int) -> str:
 class Profile(NamedTuple):
     name: str
     widths: list[int]
-    chart: str
+    note: str  # what a reader of the chart should know
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -141,18 +145,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--start", type=float, help="first layer's width / d_ff (2 - end, or 1.5)")
     add("--end", type=float, help="last layer's width / d_ff (2 - start)")
     add("--groups", type=float, nargs="+", help="multipliers of equal groups, e.g. 1.5 1 0.5")
-    add("--layers", type=int, default=12, help="number of blocks")
-    add("--d-ff", type=int, default=2048, help="mean MLP width")
-    add("--multiple", type=int, default=16, help="every width is a multiple of this")
+    add("--layers", type=int, help="number of blocks")
+    add("--d-ff", type=int, help="mean MLP width")
+    add("--multiple", type=int, help="every width is a multiple of this (16)")
 
 
-def from_flags(args: argparse.Namespace) -> Profile:
+def from_flags(args: Any) -> Profile:
+    """`args` has an attribute for each of those flags."""
     has_ends = args.start is not None or args.end is not None
     name = args.taper or ("cosine" if has_ends else "uniform")
     note = ""
     if args.groups:
         if args.taper or has_ends:
-            raise ValueError("--groups sets every width: leave out --taper, --start and --end")
+            raise UserError("--groups sets every width: leave out --taper, --start and --end")
         name, result = "groups", group_widths(args.groups, args.layers, args.d_ff, args.multiple)
     else:
         result = widths(name, args.layers, args.d_ff, args.start, args.end, args.multiple)
@@ -165,20 +170,25 @@ def from_flags(args: argparse.Namespace) -> Profile:
             note += f", since the ends average {(start + end) / 2:g}, not 1"
     elif has_ends:
         note = "; --start and --end have no effect on it"
-    bars = [
-        f"layer {layer:2} {width:6} {'#' * round(40 * width / max(result))}"
-        for layer, width in enumerate(result)
-    ]
-    budget = f"{name}: budget {sum(result):,} (uniform {args.layers * args.d_ff:,}){note}"
-    return Profile(name, result, "\n".join([*bars, budget]))
+    return Profile(name, result, note)
+
+
+def chart(profile: Profile, d_ff: int) -> str:
+    name, result, note = profile
+    bars = [f"layer {i:2} {w:6} {'#' * round(40 * w / max(result))}" for i, w in enumerate(result)]
+    budget = f"{name}: budget {sum(result):,} (uniform {len(result) * d_ff:,}){note}"
+    return "\n".join([*bars, budget])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description="Show a width profile.")
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
+    parser.description = "Show a width profile."
     add_flags(parser)
+    parser.set_defaults(layers=12, d_ff=2048, multiple=16)
+    args = parser.parse_args()
     try:
-        print(from_flags(parser.parse_args()).chart)
-    except ValueError as error:
+        print(chart(from_flags(args), args.d_ff))
+    except UserError as error:
         parser.error(str(error))
 
 

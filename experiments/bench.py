@@ -5,18 +5,25 @@
 Uniform and tapered steps alternate, so that a drifting clock speed touches both alike.
 """
 
-import argparse
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 
 import model
 import train
-from prepare_data import say
+from tapered_lm.console import Parser, between, command, say
+from tapered_lm.machine import DTYPES, torch_set_up
+from tapered_lm.settings import Settings, new_settings, read_flags
+from tapered_lm.tokens import TokenFolder, write_folder
+from tapered_lm.validation import validate
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -28,7 +35,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def interleaved(
-    jobs: list[Callable[[], object]], device: torch.device, budget: float
+    jobs: Sequence[Callable[[], object]], device: torch.device, budget: float
 ) -> list[float]:
     """Each job's median time, over at least three rounds and about `budget` seconds."""
     rounds: list[list[float]] = []
@@ -41,7 +48,7 @@ def matmul_peak(device: torch.device, dtype: str) -> float:
     """The most FLOP/s that a square matmul reaches here."""
     rates = []
     for n in (1024, 2048) if device.type == "cpu" else (4096, 8192):
-        a = torch.randn(n, n, device=device).to(train.DTYPES[dtype])
+        a = torch.randn(n, n, device=device).to(DTYPES[dtype])
         rates.append(2 * n**3 / interleaved([partial(torch.mm, a, a.T)], device, 0.5)[0])
     return max(rates)
 
@@ -72,36 +79,38 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> float:
     return float(torch.tensor(changes).cumsum(0).max()) if device.type == "cpu" else float("nan")
 
 
-def evaluate(trainer: train.Trainer, batch: torch.Tensor) -> None:
-    with train.autocast(trainer.device, trainer.args.dtype):
-        train.total_nats(trainer.gpt, batch)
+def random_tokens(settings: Settings, folder: Path) -> TokenFolder:
+    """Speed does not depend on the text, so no preset's corpus is fetched."""
+    vocab = settings.vocab or TokenFolder(Path(settings.data)).vocab_size
+    ids = np.random.default_rng(0).integers(vocab, size=64 * settings.context + 1, dtype="<u2")
+    meta = {"sources": [], "tokenizer": ["?"] * (vocab - 1)}
+    write_folder(folder, meta, iter([ids]), iter([ids]))
+    return TokenFolder(folder)
 
 
-def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> None:
-    arms = {"uniform": ["--taper=uniform"]}
-    arms |= {f"cosine/{m}": ["--taper=cosine", f"--multiple={m}"] for m in multiples}
-    trainers = []
-    for arm_flags in arms.values():
-        args = train.parse([*flags, "--mixer", mixer, *arm_flags])
-        args.vocab = args.vocab or train.open_data(args)["vocab_size"]
-        device = train.pick_device(args.device)
-        train.settle_machine(args, device)
-        trainers.append(train.Trainer(args, train.model_config(args), device))
-    rows = min(args.batch_tokens // args.context, 8 * args.micro_batch)  # to keep a step short
-    batch = torch.randint(args.vocab, (rows, args.context + 1), device=device)
-    steps: list[Callable[[], object]] = [partial(t.step, batch, 1e-4) for t in trainers]
-    first = [seconds(step, device) for step in steps]
-    peak = matmul_peak(device, args.dtype)
+def bench(settings: Settings, data: TokenFolder, multiples: list[int], budget: float) -> None:
+    arms = {"uniform": replace(settings, taper="uniform")}
+    arms |= {f"cosine/{m}": replace(settings, taper="cosine", multiple=m) for m in multiples}
+    rows = min(settings.rows, 8 * settings.micro_batch)  # to keep a step short
+    trainers, steps, first = [], [], []
+    for arm_settings in arms.values():
+        began = time.perf_counter()
+        trainer = train.set_up(arm_settings, data)
+        short = trainer._replace(settings=replace(settings, batch_tokens=rows * settings.context))
+        trainers.append(trainer)
+        steps.append(partial(train.loop, short, range(1), log=lambda *_: None))
+        first.append(time.perf_counter() - began + seconds(steps[-1], trainer.machine.device))
+    machine, tokens = trainer.machine, rows * settings.context
+    device, scored = machine.device, min(rows, 64) * settings.context
+    peak = matmul_peak(device, machine.dtype)
     times = interleaved(steps, device, budget)
-    part = batch[: args.micro_batch]
-    evaluation = interleaved([partial(evaluate, t, part) for t in trainers], device, budget / 4)
-    prompt = batch[:1, : max(1, args.context // 2)]
-    generation = interleaved(
-        [partial(model.generate, t.gpt, prompt, 32) for t in trainers], device, budget / 4
-    )
-    tokens, scored = rows * args.context, len(part) * args.context
-    say(f"\n{mixer}: {device}, {args.dtype}, {'' if args.compile else 'not '}compiled")
-    say(f"{rows} x {args.context} tokens a step; matmul peak {peak / 1e9:,.0f} GFLOP/s")
+    scoring = [partial(validate, t.gpt, data, scored, machine.dtype) for t in trainers]
+    evaluation = interleaved(scoring, device, budget / 4)
+    prompt = train.get_batch(settings, data, 0)[:1, : max(1, settings.context // 2)].to(device)
+    writing = [partial(model.generate, t.gpt, prompt, 32) for t in trainers]
+    generation = interleaved(writing, device, budget / 4)
+    say(f"\n{settings.mixer}: {machine}")
+    say(f"{rows} x {settings.context} tokens a step; matmul peak {peak / 1e9:,.0f} GFLOP/s")
     say("             train/s  of uniform  of peak  first step   step MB     eval/s  generate/s")
     for i, (arm, trainer) in enumerate(zip(arms, trainers, strict=True)):
         speed = tokens / times[i]
@@ -114,18 +123,28 @@ def bench(mixer: str, multiples: list[int], flags: list[str], budget: float) -> 
         )
 
 
+@command(memory_flag="--micro-batch")
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
-    parser.description = "Tokens a second, uniform and tapered. Other flags go to train.py."
+    parser = Parser("Tokens a second, uniform and tapered. Other flags go to train.py.")
     add = parser.add_argument
     add("--mixers", "--mixer", nargs="+", choices=model.MIXERS, default=list(model.MIXERS))
-    add("--multiples", nargs="+", type=train.positive, default=[16], help="a tapered arm for each")
+    add(
+        "--multiples",
+        nargs="+",
+        type=between(1, 2**16),
+        default=[16],
+        help="a tapered arm for each",
+    )
     add("--seconds", type=float, default=8, help="spent timing each backbone's steps (default: 8)")
     args, flags = parser.parse_known_args(argv)
-    with train.one_line_errors():
-        for mixer in args.mixers:
-            torch.compiler.reset()
-            bench(mixer, args.multiples, flags, args.seconds)
+    for mixer in args.mixers:
+        settings = new_settings(
+            read_flags([*flags, "--mixer", mixer], train.PRESETS), train.PRESETS
+        )
+        with tempfile.TemporaryDirectory() as scratch, torch_set_up(settings):
+            bench(
+                settings, random_tokens(settings, Path(scratch, "t")), args.multiples, args.seconds
+            )
 
 
 if __name__ == "__main__":

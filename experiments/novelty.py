@@ -5,8 +5,6 @@ rho_block(l) = cos(h_{l+1} - h_l, h_l)        rho_mlp(l) = cos(F_l(z_l), h_l)
 python -m experiments.novelty gpt2 runs/cosine --figure novelty.png
 """
 
-import argparse
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import eval as evaluation
-import prepare_data
-import train
 from experiments.figures import pyplot
+from tapered_lm.console import Parser, between, command, say
+from tapered_lm.files import write_json
+from tapered_lm.machine import pick_device
+from tapered_lm.task_files import locate
+from tapered_lm.text import read_text
 
 
 @torch.no_grad()
@@ -72,37 +73,35 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+@command(memory_flag="--tokens")
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description="Layer-wise novelty.")
+    parser = Parser("Layer-wise novelty.")
     add = parser.add_argument
     add("runs", nargs="*", default=["gpt2"], help="run folders or GPT-2 sizes (default: gpt2)")
     add("--data-dir", type=Path, help="as for eval.py (default: download WikiText)")
     add("--text", type=Path, help="measure on this file, not on WikiText-2's test set")
-    add("--tokens", type=train.positive, default=2048, help="default: 2048")
+    add("--tokens", type=between(1, 10**7), default=2048, help="default: 2048")
     add("--json", type=Path, help="write the figures to this file too")
     add("--figure", type=Path, default="runs/novelty.png", help="default: runs/novelty.png")
     add("--device", help="default: cuda, mps or cpu, whichever is there")
     args = parser.parse_args(argv)
-    with train.one_line_errors("--tokens"):
-        wikitext = evaluation.TASKS["wikitext"].files[0]  # OURS: the paper does not name its split
-        text = evaluation.read_text(args.text or evaluation.locate(wikitext, 0, args.data_dir))
-        device, results = train.pick_device(args.device), {}
-        for name in args.runs:
-            result = results[name] = measure(evaluation.load(name, device), text, args.tokens)
-            prepare_data.say(f"{name}, {result['tokens']} tokens\nlayer  block           mlp")
-            for i in range(len(result["mlp"])):
-                cells = (
-                    f"{result[k][i]:+.4f} +-{result[k + '_std'][i]:.3f}" for k in ("block", "mlp")
-                )
-                print(f"{i:5} ", *cells)
-            rs = (result["r_block"], result["r_mlp"])
-            print("    r ", *("undefined".ljust(15) if r is None else f"{r:<+15.3f}" for r in rs))
-        if args.json:
-            prepare_data.write_whole(args.json, [json.dumps(results, indent=1).encode()])
-        args.figure.parent.mkdir(parents=True, exist_ok=True)
-        if pyplot():
-            draw(results, args.figure)
-            prepare_data.say(f"figure: {args.figure}")
+    wikitext = evaluation.TASKS["wikitext"].files[0]  # OURS: we do not know the paper's split
+    text = read_text(args.text or locate(wikitext, 0, args.data_dir))
+    device, results = pick_device(args.device), {}
+    for name in args.runs:
+        result = results[name] = measure(evaluation.load(name, device), text, args.tokens)
+        say(f"{name}, {result['tokens']} tokens\nlayer  block           mlp")
+        for i in range(len(result["mlp"])):
+            cells = (f"{result[k][i]:+.4f} +-{result[k + '_std'][i]:.3f}" for k in ("block", "mlp"))
+            print(f"{i:5} ", *cells)
+        rs = (result["r_block"], result["r_mlp"])
+        print("    r ", *("undefined".ljust(15) if r is None else f"{r:<+15.3f}" for r in rs))
+    if args.json:
+        write_json(args.json, results)
+    args.figure.parent.mkdir(parents=True, exist_ok=True)
+    if pyplot():
+        draw(results, args.figure)
+        say(f"figure: {args.figure}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python -m experiments.report docs/results.csv headline groups --figure results.png
 """
 
-import argparse
 import csv
 import io
 import math
@@ -13,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-import prepare_data
-import train
 from experiments.figures import pyplot
+from taper import UserError
+from tapered_lm.console import Parser, command, padded, say
+from tapered_lm.text import read_text
 
 COLUMNS = ["experiment", "arm", "seed", "baseline", "val_loss", "paper", "tokens_per_s"]
 COLUMNS += ["widths", "data_hash", "code", "command"]  # what reproduces a row
@@ -84,9 +84,9 @@ def table(summaries: list[Summary]) -> str:
         paper = s.row["paper"] and f"{float(s.row['paper']):+.3f}"
         cells = [str(s.seeds), f"{s.loss:.4f}", *paired, s.verdict, paper, f"{s.tokens_per_s:,.0f}"]
         lines.append([s.row["arm"], *cells])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    lines = padded(lines)
+    lines.insert(1, ["-" * len(title) for title in lines[0]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def draw(summaries: list[Summary], path: Path) -> None:
@@ -109,7 +109,7 @@ def draw(summaries: list[Summary], path: Path) -> None:
         prefix = f"{s.row['experiment']}: " if several else ""
         labels.append(f"{prefix}{s.row['arm']} (n = {s.seeds})")
     paper = [float(s.row["paper"] or "nan") for s in compared]
-    right.plot(paper, range(len(paper)), "kx", label="the paper (it gives no intervals)")
+    right.plot(paper, range(len(paper)), "kx", label="the paper (we know of no intervals)")
     right.locator_params(axis="x", nbins=5)
     right.axvline(0, color="grey", linewidth=1)
     right.set_yticks(range(len(labels)), labels)
@@ -120,31 +120,31 @@ def draw(summaries: list[Summary], path: Path) -> None:
 
 
 def read_rows(path: Path) -> list[Row]:
-    reader = csv.DictReader(io.StringIO("".join(prepare_data.file_text(path))))
+    reader = csv.DictReader(io.StringIO(read_text(path)))
     rows = list(reader)
     if reader.fieldnames != COLUMNS or any(None in [*row, *row.values()] for row in rows):
-        raise ValueError(f"{path} is not a sweep's CSV, whose columns are {','.join(COLUMNS)}")
+        raise UserError(f"{path} is not a sweep's CSV, whose columns are {','.join(COLUMNS)}")
     return rows
 
 
+@command()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description="Report on sweeps.")
+    parser = Parser("Report on sweeps.")
     parser.add_argument("csv", type=Path)
     parser.add_argument("experiments", nargs="*", help="default: all in the file")
     parser.add_argument("--figure", type=Path, help="draw them all in this file")
     args = parser.parse_args(argv)
-    with train.one_line_errors():
-        rows, everything = read_rows(args.csv), []
-        for name in args.experiments or dict.fromkeys(row["experiment"] for row in rows):
-            summaries = summarise([row for row in rows if row["experiment"] == name])
-            if not summaries:
-                raise ValueError(f"{args.csv} has no experiment {name}")
-            prepare_data.say(f"\n{name}\n\n{table(summaries)}")
-            everything += summaries
-        if args.figure and pyplot():
-            args.figure.parent.mkdir(parents=True, exist_ok=True)
-            draw(everything, args.figure)
-            prepare_data.say(f"\nrows: {args.csv}, figure: {args.figure}")
+    rows, everything = read_rows(args.csv), []
+    for name in args.experiments or dict.fromkeys(row["experiment"] for row in rows):
+        summaries = summarise([row for row in rows if row["experiment"] == name])
+        if not summaries:
+            raise UserError(f"{args.csv} has no experiment {name}")
+        say(f"\n{name}\n\n{table(summaries)}")
+        everything += summaries
+    if args.figure and pyplot():
+        args.figure.parent.mkdir(parents=True, exist_ok=True)
+        draw(everything, args.figure)
+        say(f"\nrows: {args.csv}, figure: {args.figure}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@
 Arms are paired: for each seed they share their batches, and every weight that has the same shape.
 """
 
-import argparse
 import ast
 import contextlib
 import csv
@@ -16,9 +15,9 @@ import json
 import math
 import re
 import shlex
-import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +26,16 @@ import torch
 import model
 import prepare_data
 import taper
+import tapered_lm
 import train
 from experiments import report
-from prepare_data import say
+from taper import UserError
+from tapered_lm.console import Parser, between, command, say
+from tapered_lm.files import write_whole
+from tapered_lm.machine import pick_device
+from tapered_lm.runs import Diverged
+from tapered_lm.settings import Settings, new_settings, read_flags
+from tapered_lm.tokens import open_tokens
 
 
 class Arm(NamedTuple):
@@ -90,34 +96,38 @@ def digest(value: Any) -> str:
 
 def code_hash() -> str:
     """Of what decides a loss, given the widths and the tokens. Comments and layout do not count."""
-    sources = [Path(str(module.__file__)).read_bytes() for module in (model, train)]
+    package = sorted(Path(tapered_lm.__file__).parent.glob("*.py"))
+    sources = [path.read_bytes() for path in (Path(model.__file__), Path(train.__file__), *package)]
     return digest([torch.__version__, *(ast.dump(ast.parse(source)) for source in sources)])
 
 
-def identity(args: argparse.Namespace, data_hash: str, code: str) -> str:
+def parse(argv: list[str]) -> Settings:
+    return new_settings(read_flags(argv, train.PRESETS), train.PRESETS)
+
+
+def identity(args: Settings, data_hash: str, code: str) -> str:
     """Equal for two runs only if their settings, widths, data and code are."""
-    settings = {k: v for k, v in vars(args).items() if k not in ("taper", "start", "end", "groups")}
-    machine = str(train.pick_device(args.device))
-    return digest([settings | {"data": data_hash}, train.model_config(args).widths, code, machine])
+    settings = {
+        k: v for k, v in asdict(args).items() if k not in ("taper", "start", "end", "groups")
+    }
+    machine = str(pick_device(args.device))
+    return digest([settings | {"data": data_hash}, args.model_config().widths, code, machine])
 
 
-def finish(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def finish(args: list[str], folder: Path) -> dict[str, Any]:
     """A run's result: stored, resumed or new. A run that diverged has a loss of NaN."""
     if (folder / "diverged.txt").exists():
         return {"val_loss": math.nan, "tokens_per_s": math.nan}
     if not (folder / "result.json").exists():
         if (folder / "ckpt.pt").exists():
-            args = train.parse(["--resume", str(folder), "--data", args.data])
-        else:  # nothing here, or only the empty log of a run that was killed as it began
-            shutil.rmtree(folder, ignore_errors=True)
-            args.out = str(folder)
+            args = [*args, "--resume", str(folder)]
         torch.compiler.reset()
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
             with (folder.parent / "latest.txt").open("w", encoding="utf-8") as output:
                 with contextlib.redirect_stdout(output):
-                    train.run(args)
-        except train.Diverged as error:
+                    train.train([*args, "--out", str(folder)])
+        except Diverged as error:
             (folder / "diverged.txt").write_text(str(error), encoding="utf-8")
             return finish(args, folder)
     return json.loads((folder / "result.json").read_bytes())
@@ -128,32 +138,33 @@ def add_row(path: Path, row: report.Row) -> None:
     writer = csv.DictWriter(text, report.COLUMNS, lineterminator="\n")
     writer.writeheader()
     writer.writerows([*(report.read_rows(path) if path.exists() else []), row])
-    prepare_data.write_whole(path, [text.getvalue().encode()])
+    write_whole(path, [text.getvalue().encode()])
 
 
 def sweep(
     experiment: str, label: str | None, seeds: int, flags: list[str], runs: Path, path: Path
 ) -> str:
     """Add the experiment's missing rows to the CSV at `path`. Returns the name they go under."""
-    base, arms = train.parse(flags), EXPERIMENTS[experiment]
-    data_hash, code, jobs = train.open_data(base)["data_hash"], code_hash(), []
-    widths = {arm: taper.from_flags(train.parse(flags + arm.flags.split())).widths for arm in arms}
+    base, arms = parse(flags), EXPERIMENTS[experiment]
+    data = open_tokens(base, prepare_data.prepare)
+    data_hash, code, jobs = data.hash, code_hash(), []
+    widths = {arm: taper.from_flags(parse(flags + arm.flags.split())).widths for arm in arms}
     name = label or f"{experiment}-{digest([flags, [*widths.values()], data_hash, code])[:6]}"
     rows = report.read_rows(path) if path.exists() else []
     stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
     # Seed by seed, so that an unfinished sweep is still paired.
     for seed, arm in itertools.product(map(str, range(seeds)), arms):
         argv = [*flags, *arm.flags.split(), "--seed", seed]
-        args = train.parse([*argv, "--data", base.data, "--vocab", str(base.vocab)])
+        args = [*argv, "--data", str(data.path), "--vocab", str(data.vocab_size)]
         row = dict(experiment=name, arm=arm.name, seed=seed, baseline=arm.baseline, code=code)
         row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
         row["widths"] = " ".join(map(str, widths[arm]))
         row["command"] = shlex.join(["python", "train.py", *argv])
         old = stored.get((arm.name, seed))
         if old is None:
-            jobs.append((args, runs / identity(args, data_hash, code), row))
+            jobs.append((args, runs / identity(parse(args), data_hash, code), row))
         elif any(old[key] != value for key, value in row.items()):
-            raise ValueError(f"{path} has {name} with other flags, data or code: change --label")
+            raise UserError(f"{path} has {name} with other flags, data or code: change --label")
 
     new = [folder for _, folder, _ in jobs if not (folder / "result.json").exists()]
     say(f"{name}: {seeds * len(arms)} runs, {len(new)} of them still to train")
@@ -174,29 +185,26 @@ def sweep(
     return name
 
 
+@command(memory_flag="--micro-batch")
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
-    parser.description = "Run an experiment over paired seeds. Other flags go to train.py."
+    parser = Parser("Run an experiment over paired seeds. Other flags go to train.py.")
     add = parser.add_argument
     add("experiment", choices=EXPERIMENTS)
-    add("--seeds", type=train.positive, default=3, help="seeds 0 to N - 1 (default: 3)")
+    add("--seeds", type=between(1, 1000), default=3, help="seeds 0 to N - 1 (default: 3)")
     add("--label", help="the name of these rows (default: the experiment and a hash of its set-up)")
     add("--out", type=Path, default="runs/sweep", help="for runs and figures (default: runs/sweep)")
     add("--csv", type=Path, help="rows are added to this file (default: results.csv under --out)")
     args, flags = parser.parse_known_args(argv)
     if args.label and not re.fullmatch(r"[A-Za-z][\w.-]*", args.label, re.ASCII):
         parser.error("--label must be a letter, then letters, digits, dots, dashes or underscores")
-    train_parser = train.make_parser()
-    train_parser.set_defaults(seed=None, mixer=None)
-    given = train_parser.parse_args(flags)
+    given = read_flags(flags, train.PRESETS)
     ours = ["taper", "start", "end", "groups", "seed", "resume", "out"]
     for name in [*ours, "mixer"] if args.experiment == "mixers" else ours:
-        if getattr(given, name) is not None:
+        if name in given:
             parser.error(f"the experiment sets --{name} itself")
-    with train.one_line_errors():
-        path = args.csv or args.out / "results.csv"
-        name = sweep(args.experiment, args.label, args.seeds, flags, args.out, path)
-        report.main([str(path), name, "--figure", str(args.out / f"{name}.png")])
+    path = args.csv or args.out / "results.csv"
+    name = sweep(args.experiment, args.label, args.seeds, flags, args.out, path)
+    report.main([str(path), name, "--figure", str(args.out / f"{name}.png")])
 
 
 if __name__ == "__main__":

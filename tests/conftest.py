@@ -1,18 +1,28 @@
 import http.server
+import json
 import os
 import random
+import signal
+import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+import eval as evaluation
 import model
 import prepare_data
+import train
+from tapered_lm import corpora, downloads, settings
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+BYTES = prepare_data.tokenizer(prepare_data.vocabulary(257))
+MERGES = prepare_data.vocabulary(257) + ["th", "the", " the", "at", "\n\n", " \n", "  ", "'t", "19"]
 
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
 needs_download = pytest.mark.skipif(
     not os.environ.get("TLM_TEST_DOWNLOADS"), reason="downloads GPT-2: set TLM_TEST_DOWNLOADS=1"
@@ -33,14 +43,106 @@ def randomise(module, std=0.3):
 
 
 def random_gpt(mixer, **changes):
-    settings = dict(vocab_size=257, d_model=16, n_head=2, widths=[48, 16], context=32, chunk=8)
-    return randomise(model.GPT(model.Config(mixer=mixer, **settings | changes)))
+    sizes = dict(vocab_size=257, d_model=16, n_head=2, widths=[48, 16], context=32, chunk=8)
+    return randomise(model.GPT(model.Config(mixer=mixer, **sizes | changes)))
 
 
 def prose(words, seed=0):
     rng = random.Random(seed)
     stock = "the cat sat on a mat. A dog didn't! café 1984 \n \n\n naïve 猫".split(" ")
     return " ".join(rng.choices(stock, k=words))
+
+
+# ---- Files
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def tokens(folder, split):
+    return np.fromfile(Path(folder, f"{split}.bin"), "<u2").tolist()
+
+
+def text(folder, *splits):
+    return BYTES.decode([token for split in splits for token in tokens(folder, split)])
+
+
+# ---- Small runs
+
+SMALL = "--layers 2 --d-model 32 --heads 2 --d-ff 64 --context 16 --chunk 8 --batch-tokens 64"
+SMALL += " --taper cosine --steps 20 --device cpu --data corpus.txt"
+TRAIN = [sys.executable, str(ROOT / "train.py")]
+
+
+def parse(flags):
+    return settings.new_settings(settings.read_flags(flags.split(), train.PRESETS), train.PRESETS)
+
+
+def run(flags=""):
+    return train.train(f"{SMALL} {flags}".split())
+
+
+def error_of(flags, main=train.main):
+    with pytest.raises(SystemExit) as stop:
+        main(flags.split())
+    return str(stop.value)
+
+
+def weights(folder):
+    return torch.load(f"{folder}/ckpt.pt", weights_only=True)["model"]
+
+
+def assert_same_run(a, b):
+    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
+    assert Path(a, "log.jsonl").read_bytes() == Path(b, "log.jsonl").read_bytes()
+
+
+def before_step(monkeypatch, when, action):
+    learning_rate = train.learning_rate
+
+    def hooked(settings, step):
+        if step == when:
+            monkeypatch.setattr(train, "learning_rate", learning_rate)
+            action()
+        return learning_rate(settings, step)
+
+    monkeypatch.setattr(train, "learning_rate", hooked)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+# ---- Scoring
+
+CPU = torch.device("cpu")
+BOOLQ = [{"passage": "Cats purr.", "question": f"is {i} odd", "label": i % 3 > 0} for i in range(6)]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def scores(flags):
+    evaluation.main(f"{flags} --device cpu --json out.json".split())
+    return json.loads(Path("out.json").read_bytes())
+
+
+# ---- Fixtures
+
+
+@pytest.fixture
+def trained(corpus):
+    """The result of a run in the folder `a`."""
+    return run("--taper uniform --layers 1 --d-model 16 --d-ff 16 --context 32 --steps 3 --out a")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return evaluation.load("gpt2", CPU)
 
 
 @pytest.fixture(autouse=True)
@@ -86,9 +188,9 @@ def server(monkeypatch, tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.faults, server.requests, server.ranges, server.sent = {}, [], [], True, 0
     server.url = f"http://127.0.0.1:{server.server_port}"
-    local = {name: f"{server.url}/{url.split('/')[-1]}" for name, url in prepare_data.URLS.items()}
-    monkeypatch.setattr(prepare_data, "URLS", local)
-    monkeypatch.setattr(prepare_data, "RETRY_SECONDS", (0, 0))
+    local = {name: f"{server.url}/{url.split('/')[-1]}" for name, url in corpora.URLS.items()}
+    monkeypatch.setattr(corpora, "URLS", local)
+    monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0))
     monkeypatch.setenv("TLM_CACHE", str(tmp_path / "cache"))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server

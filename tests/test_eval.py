@@ -1,48 +1,15 @@
-import hashlib
-import io
 import json
 import random
 import re
-import zipfile
-from pathlib import Path
 
 import pytest
 import torch
-from conftest import SHARED, needs_download, needs_shared, prose, random_gpt
+from conftest import BYTES, CPU, SHARED, needs_download, needs_shared, prose, random_gpt
 
 import eval as evaluation
 import model
-import prepare_data
-import train
 from eval import Question, Subject
-from experiments import novelty
-
-CPU = torch.device("cpu")
-BYTES = prepare_data.tokenizer(prepare_data.vocabulary(257))
-BOOLQ = [{"passage": "Cats purr.", "question": f"is {i} odd", "label": i % 3 > 0} for i in range(6)]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def write(name, text):
-    Path("sets", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("sets", name).write_bytes(text.encode())
-
-
-def scores(flags):
-    evaluation.main(f"{flags} --device cpu --json out.json".split())
-    return json.loads(Path("out.json").read_bytes())
-
-
-@pytest.fixture
-def run(corpus):
-    flags = f"--data {corpus} --layers 1 --d-model 16 --heads 2 --d-ff 16 --context 32 --steps 3"
-    return train.run(train.parse([*flags.split(), "--device", "cpu", "--out", "a"]))
-
-
-# ---- Scoring
+from tapered_lm.text import EOT
 
 
 @pytest.mark.parametrize("mixer", model.MIXERS)
@@ -71,7 +38,7 @@ def test_windows_score_each_token_once_and_reach_back_at_the_end():
     windows = list(evaluation.windows(subject, "", "abcdef"))
     assert windows == [([256, a, b, c, d], 4), ([b, c, d, e, f], 2)]
     assert list(evaluation.windows(subject, "a ", "b")) == [([a, 32, b], 2)]
-    assert sum(n for _, n in evaluation.windows(subject, "a", prepare_data.EOT)) == 13
+    assert sum(n for _, n in evaluation.windows(subject, "a", EOT)) == 13
 
 
 def test_a_long_context_never_holds_all_its_logits():
@@ -80,6 +47,41 @@ def test_a_long_context_never_holds_all_its_logits():
     evaluation.log_likelihoods(Subject(gpt, BYTES, 16384, CPU), [Question([("", "a" * 16384)])])
     model.generate(gpt, torch.zeros(1, 16384, dtype=torch.long), 1)
     assert sum(rows) == 16385 and max(rows) <= 512
+
+
+# fmt: off
+ARC = {"stem": "Why?", "choices": [{"text": "Heat", "label": "1"}, {"text": "Ice", "label": "2"}]}
+@pytest.mark.parametrize("task, row, candidates, gold", [
+    ("lambada", {"text": "She saw the\nred door"}, [("She saw the\nred", " door")], 0),
+    ("piqa", {"goal": "Dry it ", "sol1": "Towel", "sol2": "Hose", "label": "1"},
+     [("Question: Dry it \nAnswer:", " Towel"), ("Question: Dry it \nAnswer:", " Hose")], 1),
+    ("winogrande", {"sentence": "So _ fell. ", "option1": "Al", "option2": "Bo", "answer": "2"},
+     [("So Al", " fell."), ("So Bo", " fell.")], 1),
+    ("arc_easy", {"question": ARC, "answerKey": "2"},
+     [("Question: Why?\nAnswer:", " Heat"), ("Question: Why?\nAnswer:", " Ice")], 1),
+    ("arc_challenge", {"question": "Why?", "choices": {"text": ["Ice"], "label": ["A"]},
+                       "answerKey": "A"}, [("Question: Why?\nAnswer:", " Ice")], 0),
+    ("siqa", {"context": "Al ran.", "question": "Why?", "answerA": "a", "answerB": "b",
+              "answerC": "c", "label": "3"}, [("Q: Al ran. Why?\nA:", f" {x}") for x in "abc"], 2),
+    ("boolq", {"passage": "Ice -- Cold.", "question": "is it", "label": True},
+     [("Ice -- Cold.\nQuestion: is it?\nAnswer:", answer) for answer in (" no", " yes")], 1),
+])
+def test_the_prompts_are_the_harnesss(task, row, candidates, gold):
+    assert evaluation.TASKS[task].question(row) == (candidates, gold)
+# fmt: on
+
+
+def test_acc_norm_divides_by_characters_without_the_space():
+    question = evaluation.choose("Q", ["\xe9", "abc"], 1)
+    assert not evaluation.is_right(question, [-2.0, -5.0], "acc")
+    assert evaluation.is_right(question, [-2.0, -5.0], "acc_norm")  # -2 / 1 against -5 / 3
+
+
+def test_wikitext_is_split_at_titles_and_detokenised():
+    raw = " = A = \n x ( 1 @.@ 5 ) , it 's \n = = Part = = \n = B = \n y \n"
+    first, second = evaluation.wikitext_documents(raw)
+    assert evaluation.detokenise(first) == " = A =\nx (1.5), it's\n== Part == "
+    assert second == " = B = \n y \n"
 
 
 def test_hellaswag_cleans_wikihow_markers():
@@ -107,11 +109,6 @@ def test_the_real_files_have_the_published_counts():
     assert sum(question.gold for question in tasks["boolq"]) == 2033
 
 
-@pytest.fixture(scope="module")
-def gpt2():
-    return evaluation.load("gpt2", CPU)
-
-
 @needs_shared
 @needs_download
 @pytest.mark.parametrize("task", evaluation.TASKS)
@@ -126,31 +123,6 @@ def test_gpt2_matches_the_harness(gpt2, task, monkeypatch):
     for ours, theirs in zip(seen[0][0], reference.pop("loglikelihoods"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-2, rel=1e-4)
     assert {metric: result[metric] for metric in reference} == pytest.approx(reference, rel=1e-4)
-
-
-# ---- Novelty
-
-
-@needs_shared
-@needs_download
-def test_gpt2_novelty_matches_the_reference(gpt2):
-    reference = json.loads((SHARED / "reference/gpt2_novelty.json").read_bytes())["gpt2"]
-    text = evaluation.read_text(SHARED / "data/wikitext-2-raw/wiki.test.raw")
-    result = novelty.measure(gpt2, text, 2048)
-    for name, expected in reference.items():
-        assert result[name] == pytest.approx(expected, abs=1e-3)
-
-
-@pytest.mark.parametrize("mixer", model.MIXERS)
-def test_novelty_is_taken_against_the_blocks_raw_input(mixer):
-    gpt, tokens = random_gpt(mixer), torch.arange(30)
-    got, h = novelty.cosines(gpt, [tokens]), gpt.embed(tokens[None])
-    for layer, block in enumerate(gpt.blocks):
-        z, following = h + block.mixer(block.norm(h)), block(h)
-        for name, update in ("block", following - h), ("mlp", following - z):
-            cosine = (update * h).sum(-1) / update.norm(dim=-1) / h.norm(dim=-1)
-            torch.testing.assert_close(got[name][layer], cosine[0])
-        h = following
 
 
 # ---- Needles
@@ -197,112 +169,3 @@ def test_the_prompts_are_rulers():
     four, _ = evaluation.niah_prompt("MQ-NIAH", 1024, BYTES, ["Hay."], random.Random(0))
     assert four.startswith("Some special magic numbers are hidden") and four.endswith("text are")
     assert re.search(r"\nWhat are all the special magic numbers for (\S+, ){3}and \S+ men", four)
-
-
-# ---- The command
-
-
-def test_val_repeats_the_runs_own_figure(run):
-    assert scores("a --tasks val")["val"]["loss"] == pytest.approx(run["val_loss"], abs=1e-6)
-
-
-def test_val_finds_moved_tokens_and_does_not_compare_other_data(run, capsys):
-    Path("other.txt").write_text(prose(900, seed=1), encoding="utf-8")
-    flags = "--data other.txt --layers 1 --context 32 --steps 1 --device cpu --out b"
-    train.run(train.parse(flags.split()))
-    scores("a b --tasks val")
-    assert "other data" in capsys.readouterr().out
-    Path(run["config"]["data"]).rename("moved")
-    with pytest.raises(SystemExit, match="not scored: val"):
-        scores("a --tasks val")
-    assert scores("a --tasks val --val-data moved")["val"]["n"] == run["val_tokens"]
-
-
-def test_a_partial_file_is_marked_and_the_average_says_what_it_lacks(run, capsys):
-    write("boolq/val.jsonl", jsonl(BOOLQ))
-    clean = scores("a --tasks boolq --data-dir sets")
-    assert clean["boolq"]["partial"] and clean["boolq"]["majority"] == pytest.approx(4 / 6)
-    assert clean["average"]["missing"] == [task for task in evaluation.EIGHT if task != "boolq"]
-    write("boolq/val.jsonl", "\ufeff" + jsonl(BOOLQ).replace("\n", "\r\n") + "\r\n")
-    assert scores("a ./a --tasks boolq --data-dir sets") == {"a": clean, "./a": clean}
-    assert re.search(r"boolq .* \+0.00 .* majority 66.7; partial", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["{", "[]", '{"passage": null, "question": "q", "label": 1}', jsonl([BOOLQ[0] | {"label": 2}])],
-)
-def test_a_malformed_line_is_named_before_any_scoring(run, line, monkeypatch):
-    monkeypatch.setattr(evaluation, "score_val", None)
-    write("boolq/val.jsonl", jsonl(BOOLQ) + line)
-    with pytest.raises(SystemExit, match="val.jsonl, line 7"):
-        scores("a --tasks val,boolq --data-dir sets")
-
-
-def test_missing_files_and_labels_are_named(run):
-    write("piqa/valid.jsonl", jsonl([{"goal": "g", "sol1": "a", "sol2": "b"}] * 2))
-    for labels, cause in (
-        (None, "labels.lst is missing"),
-        ("0\n", "2 rows"),
-        ("0\n2\n", "lst, line 2"),
-    ):
-        if labels:
-            write("piqa/valid-labels.lst", labels)
-        with pytest.raises(SystemExit, match=cause):
-            scores("a --tasks piqa --data-dir sets")
-
-
-def test_downloads_are_cached_and_one_failure_costs_one_task(run, server, monkeypatch):
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as file:
-        file.writestr("__MACOSX/BoolQ/val.jsonl", "junk")
-        file.writestr("BoolQ/val.jsonl", jsonl(BOOLQ))
-    server.files["/BoolQ.zip"] = archive.getvalue()
-    digest = hashlib.sha256(archive.getvalue()).hexdigest()
-    downloads = {
-        file: (f"{server.url}/{url.split('/')[-1]}", digest, folder)
-        for file, (url, _, folder) in evaluation.DOWNLOADS.items()
-    }
-    monkeypatch.setattr(evaluation, "DOWNLOADS", downloads)
-    monkeypatch.setattr(evaluation, "ROWS_API", f"{server.url}/rows")
-    monkeypatch.setitem(
-        evaluation.TASKS, "arc_easy", evaluation.TASKS["arc_easy"]._replace(rows=130)
-    )
-    row = {"question": "Q", "choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "2"}
-
-    def serve_page(offset, rows):
-        query = f"dataset=allenai%2Fai2_arc&config=ARC-Easy&split=test&offset={offset}&length=100"
-        server.files[f"/rows?{query}"] = json.dumps({"rows": [{"row": row}] * rows}).encode()
-
-    serve_page(0, 100)
-    with pytest.raises(SystemExit, match="not scored: lambada, arc_easy"):
-        scores("a --tasks lambada,arc_easy,boolq")
-    assert json.loads(Path("out.json").read_bytes())["boolq"]["n"] == 6
-    serve_page(100, 30)
-    server.requests.clear()
-    assert scores("a --tasks arc_easy,boolq")["arc_easy"]["n"] == 130
-    assert len(server.requests) == 1
-
-
-def test_niah_marks_lengths_beyond_the_context_and_sampling_continues_a_prompt(run, capsys):
-    result = scores("a --tasks niah --lengths 1024 --limit 1 --haystack corpus.txt --sample Once")
-    assert result["niah"]["beyond_context"] == [1024] and result["niah"]["MQ-NIAH@1024"] == 0
-    output = capsys.readouterr().out
-    assert output.count("beyond context") == 4 and "a:\nOnce" in output
-
-
-def test_finished_needle_scores_survive_ctrl_c(run, monkeypatch):
-    seen = []
-
-    def answer(subject, budget, prompts, label):
-        seen.append(label)
-        if len(seen) == 6:
-            raise KeyboardInterrupt
-        return prompts
-
-    monkeypatch.setattr(evaluation, "greedy_answers", answer)
-    with pytest.raises(SystemExit):
-        scores("a ./a --tasks niah --lengths 1024 --limit 1 --haystack corpus.txt")
-    saved = json.loads(Path("out.json").read_bytes())
-    first, second = saved["a"]["niah"], saved["./a"]["niah"]
-    assert first["MQ-NIAH@1024"] == second["S-NIAH-1@1024"] == 100 and "S-NIAH-2@1024" not in second

@@ -13,6 +13,9 @@ import eval as evaluation
 import model
 import prepare_data
 import train
+from tapered_lm import machine
+from tapered_lm.tokens import TokenFolder
+from tapered_lm.validation import validate
 
 pytestmark = slow
 
@@ -53,11 +56,11 @@ def test_hope_beats_itself_with_its_memory_off():
     books = prepare_data.prepare([str(SHARED / "data/books")], 4096, max_tokens=10**7)
     flags = f"--mixer hope --layers 1 --steps 500 --val-tokens 32768 --data {books} --out a"
     flags += " --optimizer muon --lr 0.01"
-    loss = train.run(train.parse([*flags.split(), "--device", "cpu"]))["val_loss"]
+    loss = train.train([*flags.split(), "--device", "cpu"])["val_loss"]
     checkpoint = torch.load("a/ckpt.pt", weights_only=True)
     gpt = model.GPT(model.Config(**checkpoint["config"]))
     gpt.load_state_dict({k: 0 * w if "gamma" in k else w for k, w in checkpoint["model"].items()})
-    without = train.validate(gpt, books, checkpoint["tokenizer"], 32768)[0]
+    without = validate(gpt, TokenFolder(books), 32768, "fp32").loss
     print(f"Hope: {loss:.4f}, without its memory {without:.4f}")
     assert without > loss + 0.01
 
@@ -70,7 +73,7 @@ def test_a_model_trained_on_needle_prompts_retrieves():
     subject = evaluation.Subject(gpt, bpe, 384, cpu)
 
     def score():  # its prompts have another seed than the training prompts
-        answer = functools.partial(evaluation.greedy_answers, subject, 8192)
+        answer = functools.partial(evaluation.greedy_answers, subject, 8192, 128)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(evaluation, "NIAH", {"S-NIAH-1": evaluation.NIAH["S-NIAH-1"]})
             return next(evaluation.score_niah(answer, bpe, hay, [384], 100))["S-NIAH-1@384"]
@@ -87,7 +90,7 @@ def test_a_model_trained_on_needle_prompts_retrieves():
         tokens = pad_sequence(rows, batch_first=True)[:, :-1]
         targets = pad_sequence(labels, batch_first=True, padding_value=-1)[:, 1:]
         gpt.zero_grad()
-        with train.autocast(cpu, train.native_dtype(cpu)):
+        with machine.autocast(cpu, machine.native_dtype(cpu)):
             logits = gpt.head(gpt.features(tokens)[targets >= 0])
             F.cross_entropy(logits, targets[targets >= 0]).backward()
         for optimizer in optimizers:

@@ -44,11 +44,20 @@ def test_hope_equals_the_slow_version(length):
 
 
 @pytest.mark.parametrize("mixer", ["titans", "hope"])
-def test_recomputing_a_long_sequence_keeps_its_gradients(mixer, monkeypatch):
+def test_recomputing_a_long_sequence_saves_memory_and_keeps_its_gradients(mixer, monkeypatch):
     gpt, tokens = random_gpt(mixer, widths=[16], context=1024, chunk=64), random_tokens(1, 2100)
-    recomputed = torch.autograd.grad(gpt(tokens).sum(), gpt.parameters())
+
+    def tensors_kept_and_gradients():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(0) or x, lambda x: x):
+            total = gpt(tokens).sum()
+        return len(kept), torch.autograd.grad(total, gpt.parameters())
+
+    few, recomputed = tensors_kept_and_gradients()
     monkeypatch.setattr(model, "recomputed", lambda step, *inputs: step(*inputs))
-    torch.testing.assert_close(recomputed, torch.autograd.grad(gpt(tokens).sum(), gpt.parameters()))
+    many, stored = tensors_kept_and_gradients()
+    assert few < 0.7 * many
+    torch.testing.assert_close(recomputed, stored)
 
 
 @every_mixer
@@ -106,11 +115,14 @@ def test_twins_start_from_the_same_weights(mixer):
 @every_mixer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("repeated", [False, True])
-def test_nothing_overflows_on_16k_tokens(mixer, dtype, repeated):
-    gpt = random_gpt(mixer, widths=[32], context=1024, chunk=64)
+def test_nothing_grows_without_bound_over_16k_tokens(mixer, dtype, repeated):
+    # Norms bound the logits whatever happens, so look at the residual stream and the memories.
+    gpt, cache = random_gpt(mixer, widths=[32], context=1024, chunk=64), {}
     tokens = torch.full((1, 16384), 7) if repeated else random_tokens(1, 16384)
     with torch.no_grad(), torch.autocast("cpu", dtype):
-        assert gpt(tokens).abs().max() < 100
+        stream = gpt.blocks[0](gpt.embed(tokens), cache)
+    memories = [x for state in cache.values() for x in state.get("memory", ())]
+    assert max(x.abs().max() for x in [stream, *memories]) < 100
 
 
 @pytest.mark.parametrize("mixer", ["titans", "hope"])
@@ -121,3 +133,43 @@ def test_memories_stay_in_fp32_and_have_finite_gradients(mixer, dtype):
         gpt(torch.full((1, 256), 7), cache).float().mean().backward()
     assert {x.dtype for state in cache.values() for x in state.get("memory", ())} == {torch.float32}
     assert all(p.grad.isfinite().all() for p in gpt.parameters())
+
+
+@pytest.mark.parametrize("mixer", ["titans", "hope"])
+@pytest.mark.parametrize("lengths", [(768, 1024), (2560, 4096)])  # the longer are recomputed
+def test_more_chunks_do_not_mean_more_to_compile(mixer, lengths):
+    def nodes_compiled(length):
+        nodes = []
+        torch.compiler.reset()
+        gpt = model.GPT(model.Config(257, 16, 2, [16], mixer, context=256, chunk=64))
+        count = lambda graph, _: nodes.append(len(graph.graph.nodes)) or graph  # noqa: E731
+        torch.compile(gpt, backend=count, dynamic=False)(torch.zeros(2, length, dtype=torch.long))
+        return sum(nodes)
+
+    assert nodes_compiled(lengths[0]) == nodes_compiled(lengths[1]) > 0
+
+
+class Students(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        d = config.d_model
+        self.norm_out, self.identity = torch.nn.LayerNorm(d), torch.nn.Parameter(torch.eye(d))
+        self.w1, self.table = torch.nn.Parameter(torch.rand(d, d)), torch.nn.Embedding(4, d)
+        self.out, self.readout, self.rates = (torch.nn.Linear(d, d) for _ in range(3))
+
+
+def test_a_new_backbone_keeps_the_first_values_that_it_chose(monkeypatch):
+    monkeypatch.setitem(model.MIXERS, "students", (Students, model.SwiGLU))
+
+    def second_mixer(widths, seed=0):
+        return model.GPT(model.Config(257, 64, 2, widths, "students", seed=seed)).blocks[1].mixer
+
+    m = second_mixer([32, 32])
+    assert torch.equal(m.identity, torch.eye(64)) and m.norm_out.weight.min() == 1
+    assert m.w1.min() >= 0 and m.table.weight.std() > 0.8
+    assert not m.out.weight.any() and not m.out.bias.any()
+    for layer in m.readout, m.rates:
+        assert layer.weight.std().item() == pytest.approx(0.5 / 8, rel=0.05)
+    torch.rand(3)  # neither the caller's random numbers nor a wider first MLP changes them
+    torch.testing.assert_close(second_mixer([48, 16]).state_dict(), m.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(second_mixer([32, 32], seed=1).w1, m.w1)

@@ -1,0 +1,115 @@
+"""The evaluation sets' files: finding or downloading them, and reading their rows."""
+
+import json
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from taper import UserError
+from tapered_lm.console import say
+from tapered_lm.downloads import cache_dir, download, fetch
+from tapered_lm.files import write_whole
+from tapered_lm.text import read_text
+
+AI2 = "https://storage.googleapis.com/ai2-mosaic/public/"
+ROWS_API = "https://datasets-server.huggingface.co/rows"
+# file: (URL, its SHA-256, and the folder inside it if it is a zip)
+# fmt: off
+SIQA_ZIP = (AI2 + "socialiqa/socialiqa-train-dev.zip",
+    "ee073914a0fc33265cfbcfc50ec20df9b2e07809c3f420f599138d1f394ef5c3", "socialiqa-train-dev")
+DOWNLOADS = {
+    "wikitext-2-raw/wiki.test.raw": (
+        "https://huggingface.co/datasets/ggml-org/ci/resolve/main/wikitext-2-raw-v1.zip",
+        "ef7edb566e3e2b2d31b29c1fdb0c89a4cc683597484c3dc2517919c615435a11", "wikitext-2-raw"),
+    "lambada/lambada_test.jsonl": (
+        "https://openaipublic.blob.core.windows.net/gpt-2/data/lambada_test.jsonl",
+        "4aa8d02cd17c719165fc8a7887fddd641f43fcafa4b1c806ca8abc31fabdb226", ""),
+    "piqa/valid.jsonl": ("https://yonatanbisk.com/piqa/data/valid.jsonl",
+        "93503cc97c679e459b065c3d13e848282e44b2a25213985bed3e5d458abef72d", ""),
+    "piqa/valid-labels.lst": ("https://yonatanbisk.com/piqa/data/valid-labels.lst",
+        "b4192dc3a2a0363d9d60ccf79800cbbe2f32ebb17726efdde6970e0b8131bceb", ""),
+    "winogrande/dev.jsonl": (AI2 + "winogrande/winogrande_1.1.zip",
+        "3619ab104d8be2977b25c90ff420cb42d491707dcc75362a1e5d22bc082b7318", "winogrande_1.1"),
+    "siqa/dev.jsonl": SIQA_ZIP,
+    "siqa/dev-labels.lst": SIQA_ZIP,
+    "boolq/val.jsonl": ("https://dl.fbaipublicfiles.com/glue/superglue/data/v2/BoolQ.zip",
+        "853fbe7922f70c59629f06a39e8d9ca440c3d740e760fd3b87a5ddf3dcba2436", "BoolQ"),
+}
+# fmt: on
+# These exist only as parquet, which the Hub's rows API serves as JSON: (dataset, config, split)
+HUB_ROWS = {
+    "hellaswag/hellaswag_val.jsonl": ("Rowan/hellaswag", "default", "validation"),
+    "arc/ARC-Easy-Test.jsonl": ("allenai/ai2_arc", "ARC-Easy", "test"),
+    "arc/ARC-Challenge-Test.jsonl": ("allenai/ai2_arc", "ARC-Challenge", "test"),
+}
+
+
+def hub_rows(dataset: str, config: str, split: str, rows: int) -> Iterator[bytes]:
+    """JSON lines. Pages are cached one by one, so a throttled download goes on next time."""
+    for offset in range(0, rows, 100):
+        query = urlencode(dict(dataset=dataset, config=config, split=split, offset=offset))
+        page = cache_dir() / "pages" / f"{dataset}-{config}-{offset}.jsonl"
+        if not page.exists():
+            say(f"downloading {dataset} {config}: row {offset} of {rows}")
+            body = b"".join(fetch(f"{ROWS_API}?{query}&length=100"))
+            try:
+                records = [item["row"] for item in json.loads(body)["rows"]]
+            except (ValueError, KeyError, TypeError):
+                records = []
+            if len(records) != min(100, rows - offset):
+                raise OSError(f"{ROWS_API} did not send the rows of {dataset} from {offset}")
+            write_whole(page, (json.dumps(r).encode() + b"\n" for r in records))
+        yield page.read_bytes()
+
+
+def locate(file: str, rows: int, data_dir: Path | None) -> Path:
+    """A file under --data-dir, or else in the cache, where it is downloaded on first use."""
+    path = (data_dir or cache_dir()) / file
+    if path.exists():
+        return path
+    if data_dir:
+        # A part of a set may stand in for it, such as hellaswag_val_activitynet.jsonl.
+        subsets = list(path.parent.glob(f"{path.stem}_*{path.suffix}"))
+        if len(subsets) != 1:
+            raise UserError(f"{path} is missing")
+        return subsets[0]
+    if file in HUB_ROWS:
+        write_whole(path, hub_rows(*HUB_ROWS[file], rows))
+        return path
+    url, sha256, folder = DOWNLOADS[file]
+    source = download(url, sha256)
+    member = zipfile.Path(source, f"{folder}/{path.name}") if folder else source
+    write_whole(path, [member.read_bytes()])
+    return path
+
+
+def lines_of(path: Path) -> list[tuple[str, str]]:
+    """Each line that is not blank, after its place, for error messages."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+
+
+def read_questions(paths: Sequence[Path], ask: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    """ask(row) for each JSON line of the first file. A second file holds the rows' labels."""
+    path, *label_files = paths
+    lines = lines_of(path)
+    labels = lines_of(label_files[0]) if label_files else []
+    if labels and len(labels) != len(lines):
+        raise UserError(f"{path} has {len(lines)} rows, {label_files[0]} has {len(labels)}")
+    questions = []
+    for i, (place, line) in enumerate(lines):
+        try:
+            row = {key: value for key, value in json.loads(line).items() if value is not None}
+            if labels:
+                label_place, row["label"] = labels[i]
+                place += f" and {label_place}"
+            question = ask(row)
+            if question.gold not in range(len(question.candidates)):
+                raise ValueError("the label is not one of the answers")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = f"no field {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{place}: {cause}") from None
+        questions.append(question)
+    return questions

@@ -1,0 +1,133 @@
+"""Token folders, format 1: train.bin and val.bin (bare little-endian uint16), and meta.json."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from taper import UserError
+from tapered_lm.console import say
+from tapered_lm.files import replacing
+
+FORMAT = 1
+SPLITS = "train", "val"
+Tokens = Iterator[np.ndarray]
+
+
+def is_token_folder(path: Path) -> bool:
+    return (path / "meta.json").exists()
+
+
+class TokenFolder:
+    """Opening one checks its files against their hashes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        try:
+            self.meta = meta = json.loads((path / "meta.json").read_bytes())
+            newer, hashes = meta["format"] > FORMAT, []
+            if not newer:
+                self.vocabulary, self.vocab_size = meta["tokenizer"], meta["vocab_size"]
+                hashes = [meta[f"{split}_hash"] for split in SPLITS]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path / 'meta.json'} is damaged: prepare the data again") from None
+        if newer:
+            raise UserError(f"{path} is from a newer release (format {meta['format']}): upgrade")
+        for split, expected in zip(SPLITS, hashes, strict=True):
+            if file_hash(path / f"{split}.bin") != expected:
+                raise UserError(f"{path / split}.bin has changed: delete {path} and prepare anew")
+        identity = json.dumps([*hashes, self.vocabulary])
+        self.hash = hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    def size(self, split: str) -> int:
+        return self.meta[f"{split}_tokens"]
+
+    def count_windows(self, split: str, context: int) -> int:
+        """A window is context + 1 tokens: the inputs, and one more for the last target."""
+        return (self.size(split) - 1) // context
+
+    def read_windows(self, split: str, windows: Sequence[int], context: int) -> np.ndarray:
+        """(len(windows), context + 1). Read by offset: a memory map would grow as it is used."""
+        path, rows = self.path / f"{split}.bin", np.empty((len(windows), context + 1), "<u2")
+        with path.open("rb", buffering=0) as file:
+            for row, window in zip(rows, windows, strict=True):
+                file.seek(2 * int(window) * context)
+                if file.readinto(row.data) != row.nbytes:
+                    raise UserError(f"{path} changed during the run")
+        return rows.astype(np.int64)
+
+
+def open_tokens(settings: Any, prepare: Callable[..., Path]) -> TokenFolder:
+    """What a run's --data names, prepared on first use."""
+    path = Path(settings.data)
+    if not is_token_folder(path):
+        huge = settings.data in ("tinystories", "fineweb-edu")  # fetch only what the run will read
+        needed = settings.steps * settings.batch_tokens + 1 if huge else None
+        path = prepare([settings.data], settings.vocab, max_tokens=needed)
+    data = TokenFolder(path)
+    if settings.vocab not in (None, data.vocab_size):
+        raise UserError(f"{path} has {data.vocab_size} entries, not --vocab {settings.vocab}")
+    if min(map(data.size, SPLITS)) <= settings.context:
+        raise UserError(
+            f"{settings.data} is too small: {data.size('train')} training and {data.size('val')} "
+            f"validation tokens must each exceed --context {settings.context}"
+        )
+    return data
+
+
+def is_prepared(out: Path, recipe: str) -> bool:
+    if is_token_folder(out) and TokenFolder(out).meta["recipe"] == recipe:
+        return True
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already holds something else: delete it or choose another --out")
+    return False
+
+
+def write_folder(out: Path, meta: dict[str, Any], train: Tokens, val: Tokens) -> None:
+    """Write both splits, and `meta` with their sizes and hashes added."""
+    meta = {"format": FORMAT, "vocab_size": len(meta["tokenizer"]) + 1} | meta
+    with replacing(out) as partial:
+        partial.mkdir()
+        for split, stream in ("val", val), ("train", train):
+            meta[f"{split}_tokens"] = write_tokens(partial / f"{split}.bin", stream)
+            meta[f"{split}_hash"] = file_hash(partial / f"{split}.bin")
+        if meta["val_tokens"] < 2:
+            sources = " ".join(meta["sources"])
+            raise UserError(f"{sources} is too small to validate on: add more text")
+        (partial / "meta.json").write_text(json.dumps(meta, indent=0), encoding="ascii")
+    say(f"{meta['train_tokens']:,} training tokens, {meta['val_tokens']:,} for validation")
+
+
+def write_tokens(path: Path, stream: Tokens) -> int:
+    count, shown = 0, time.monotonic()
+    with path.open("wb") as file:
+        for tokens in stream:
+            file.write(tokens.tobytes())
+            count += len(tokens)
+            if time.monotonic() > shown + 5:
+                shown = time.monotonic()
+                say(f"  {path.name}: {count:,} tokens")
+    return count
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256 of a file up to 256 MiB; of its size and 256 evenly spaced MiB of a larger one."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode() if size > 1 << 28 else b"")
+    with path.open("rb") as file:
+        for offset in range(0, size, max(1 << 20, size >> 8)):
+            file.seek(offset)
+            digest.update(file.read(1 << 20))
+    return digest.hexdigest()[:16]
+
+
+def at_most(limit: int, stream: Tokens) -> Tokens:
+    for tokens in stream:
+        yield tokens[:limit]
+        limit -= len(tokens)
+        if limit <= 0:
+            return

@@ -1,0 +1,31 @@
+import json
+
+import pytest
+import torch
+from conftest import SHARED, needs_download, needs_shared, random_gpt
+
+import model
+from experiments import novelty
+from tapered_lm.text import read_text
+
+
+@needs_shared
+@needs_download
+def test_gpt2_novelty_matches_the_reference(gpt2):
+    reference = json.loads((SHARED / "reference/gpt2_novelty.json").read_bytes())["gpt2"]
+    text = read_text(SHARED / "data/wikitext-2-raw/wiki.test.raw")
+    result = novelty.measure(gpt2, text, 2048)
+    for name, expected in reference.items():
+        assert result[name] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("mixer", model.MIXERS)
+def test_novelty_is_taken_against_the_blocks_raw_input(mixer):
+    gpt, tokens = random_gpt(mixer), torch.arange(30)
+    got, h = novelty.cosines(gpt, [tokens]), gpt.embed(tokens[None])
+    for layer, block in enumerate(gpt.blocks):
+        z, following = h + block.mixer(block.norm(h)), block(h)
+        for name, update in ("block", following - h), ("mlp", following - z):
+            cosine = (update * h).sum(-1) / update.norm(dim=-1) / h.norm(dim=-1)
+            torch.testing.assert_close(got[name][layer], cosine[0])
+        h = following

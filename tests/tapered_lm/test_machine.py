@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, SMALL, TRAIN, assert_same_run, before_step, ctrl_c, error_of, run, slow
+
+import model
+import train
+from tapered_lm import checkpoints, machine
+
+pytestmark = pytest.mark.usefixtures("corpus")
+
+
+def test_resuming_on_other_hardware_chooses_the_precision_again(monkeypatch):
+    monkeypatch.setattr(machine, "native_dtype", lambda _: "fp16")
+    run("--steps 2 --out a")
+    monkeypatch.setattr(machine, "native_dtype", lambda _: "fp32")
+    assert train.run(resume="a")["config"]["dtype"] == "fp32"
+
+
+def test_out_of_memory_names_the_flag(monkeypatch):
+    monkeypatch.setattr(train, "batch_loss", lambda *_: torch.empty(2**50))
+    assert "--micro-batch" in error_of(SMALL)
+
+
+def test_without_a_compiler_it_goes_on_uncompiled():
+    run("--no-compile --out plain")
+    no_compiler = {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
+    command = [*TRAIN, *SMALL.split(), "--compile", "--out", "tried"]
+    output = subprocess.check_output(command, env=os.environ | no_compiler, text=True)
+    assert "going on without it" in output
+    assert_same_run("plain", "tried")
+
+
+@slow
+@pytest.mark.parametrize("mixer", model.MIXERS)
+def test_a_compiled_run_follows_the_plain_one_and_resumes(mixer, monkeypatch, capsys):
+    flags = f"--mixer {mixer} --dtype fp32 --batch-tokens 512"
+    plain = run(f"{flags} --no-compile")["val_loss"]
+    assert run(f"{flags} --compile --out whole")["val_loss"] == pytest.approx(plain, abs=1e-3)
+    before_step(monkeypatch, 7, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(f"{flags} --compile --out broken")
+    train.run(resume="broken")
+    assert "going on without it" not in capsys.readouterr().out
+    assert_same_run("whole", "broken")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tried on Linux only")
+def test_two_processes_match_one_and_resume():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    launch += ["--local-addr", "127.0.0.1", "--", str(ROOT / "train.py")]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    flags = "--dtype fp32 --micro-batch 1 --steps 100 --start 1.25"
+    start = [*launch, *SMALL.split(), *flags.split(), "--out"]
+    subprocess.run([*start, "two"], check=True, env=env)
+    two = json.loads(Path("two/result.json").read_bytes())
+    assert two["val_loss"] == pytest.approx(run(flags)["val_loss"], abs=1e-4)
+
+    process, log = subprocess.Popen([*start, "broken"], env=env), Path("broken/log.jsonl")
+    while process.poll() is None and not (log.exists() and log.stat().st_size):
+        time.sleep(0.005)
+    process.terminate()
+    process.wait()
+    assert 0 < checkpoints.load(Path("broken"))["step"] < 100
+    subprocess.run([*launch, "--resume", "broken"], check=True, env=env)
+    assert_same_run("two", "broken")
