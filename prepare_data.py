@@ -18,14 +18,15 @@ import tiktoken
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from taper import UserError
-from tapered_lm import corpora
+from tapered_lm import corpora, nanogpt
 from tapered_lm.console import Parser, between, command, quoted, say
-from tapered_lm.files import locked
+from tapered_lm.overlap import Overlap
 from tapered_lm.sources import find_sources
-from tapered_lm.text import EOT, Text, file_text, pieces
-from tapered_lm.tokens import Tokens, at_most, is_prepared, write_folder
+from tapered_lm.text import EOT, Text, pieces
+from tapered_lm.tokens import Tokens, at_most, default_folder, unless_prepared, write_folder
 
 HELD_OUT = 500_000  # most tokens taken for validation from a corpus that has no such split
+MOST_VAL = 5_000_000  # and from validation files
 
 
 def vocabulary(size: int) -> list[str]:
@@ -73,8 +74,8 @@ def encode(texts: Iterable[Text], encoding: tiktoken.Encoding) -> Tokens:
         yield from (future.result() for future in queue)
 
 
-def hold_out(stream: Tokens) -> tuple[Tokens, Tokens]:
-    """Training and validation streams. Validation is the first tenth, up to HELD_OUT tokens.
+def hold_out(stream: Tokens) -> tuple[Tokens, np.ndarray]:
+    """Training and validation tokens. Validation is the first tenth, up to HELD_OUT tokens.
 
     It comes from the front, so that it does not depend on how much of the corpus is read.
     """
@@ -83,44 +84,47 @@ def hold_out(stream: Tokens) -> tuple[Tokens, Tokens]:
         head.append(tokens)
         count += len(tokens)
     val, train = np.split(np.concatenate(head), [min(count // 10, HELD_OUT)])
-    return itertools.chain([train], stream), iter([val])
+    return itertools.chain([train], stream), val
 
 
 def prepare(
     sources: Sequence[str],
-    vocab: int = 257,
+    vocab: int | None = None,
     val: str | None = None,
     max_tokens: int | None = None,
+    field: str = "text",
     encoding: str = "utf-8",
     out: Path | None = None,
 ) -> Path:
     """Tokenise named corpora, files and folders, unless that has been done. Returns the folder."""
-    found, names = find_sources(sources, val), [Path(s).resolve().name for s in sources]
-    recipe = found.recipe(vocab, max_tokens, encoding)
-    out = out or Path("data", f"{names[0].split('.')[0]}-{vocab}-{recipe}")
-    if is_prepared(out, recipe):
-        return out
-    with locked(out, wait=True):
-        if is_prepared(out, recipe):  # by the process that we waited for
+    if nanogpt.is_nanogpt(sources) and not val:
+        return nanogpt.adopt(Path(sources[0]), vocabulary, vocab, max_tokens, out)
+    found, vocab = find_sources(sources, val, field, encoding), 257 if vocab is None else vocab
+    recipe = found.recipe(vocab, max_tokens)
+    out = out or default_folder(sources[0], vocab, recipe)
+    with unless_prepared(out, recipe) as needed:
+        if not needed:
             return out
-        tokens = vocabulary(vocab)
-        bpe = tokenizer(tokens)
-        named = [corpora.named_corpus(name, gpt2) for name in found.corpora]
-        own = (file_text(path, encoding) for path in found.train_files)
-        train_stream = encode(itertools.chain(*(texts for texts, _ in named), own), bpe)
-        val_texts = [] if val else [text for _, texts in named for text in texts]
-        val_texts += [file_text(path, encoding) for path in found.val_files]
+        entries = vocabulary(vocab)
+        bpe = tokenizer(entries)
         say(f"preparing {' '.join(sources)} with {vocab:,} vocabulary entries")
-        if val_texts:
-            val_stream = encode(val_texts, bpe)
-        else:
-            train_stream, val_stream = hold_out(train_stream)
-        if max_tokens:
-            train_stream = at_most(max_tokens, train_stream)
-        if "fineweb-edu" in found.corpora:
-            val_stream = at_most(corpora.FINEWEB_VAL_TOKENS, val_stream)
-        meta = {"recipe": recipe, "sources": names, "tokenizer": tokens}
-        write_folder(out, meta, train_stream, val_stream)
+        with found.texts(gpt2, out) as (train_texts, val_texts):
+            train = encode(train_texts, bpe)
+            if val_texts:
+                limit = MOST_VAL if found.own or "fineweb-edu" in found.corpora else None
+                held = np.concatenate(list(at_most(limit, encode(val_texts, bpe))))
+            else:
+                train, held = hold_out(train)
+            unseen: Tokens = iter([held])
+            if found.own:  # a model that is scored on what it trained on only shows its memory
+                overlap = Overlap(held, bpe)
+                train = overlap.watching(train)
+                # Read on past --max-tokens, so that it does not change the validation set.
+                unseen = overlap.unseen(read_on=[] if found.corpora else train)
+            meta = dict(
+                recipe=recipe, sources=[Path(s).resolve().name for s in sources], tokenizer=entries
+            )
+            write_folder(out, meta, at_most(max_tokens, train), unseen)
     return out
 
 
@@ -128,10 +132,11 @@ def prepare(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("Turn text into tokens.")
     add = parser.add_argument
-    add("sources", nargs="+", help=f"files (.gz too), folders, or {', '.join(corpora.CORPORA)}")
+    add("sources", nargs="+", help=f"files, folders, patterns, or {', '.join(corpora.CORPORA)}")
     add("--val", help="validation file or folder (default: files named val, or the first tenth)")
-    add("--vocab", type=int, default=257, help="from 257 (bytes, the default) to 50257 (GPT-2)")
+    add("--vocab", type=int, help="from 257 (bytes, the default) to 50257 (GPT-2)")
     add("--max-tokens", type=between(1, 10**15), help="stop after this many training tokens")
+    add("--field", default="text", help="to read from JSON lines and CSV (default: text)")
     add("--encoding", default="utf-8", help="of your files (default: utf-8)")
     add("--out", type=Path, help="the token folder (default: under data/)")
     say(f"ready: train with {quoted('--data', prepare(**vars(parser.parse_args(argv))))}")

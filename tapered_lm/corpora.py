@@ -2,26 +2,34 @@
 
 import codecs
 import hashlib
+import re
 import sys
 import sysconfig
 import tokenize
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import tiktoken
 import tiktoken.load
 
-from tapered_lm.downloads import HUB, download, fetch
-from tapered_lm.text import Text, blocks
+from taper import UserError
+from tapered_lm.downloads import HUB, download, fetch, fetch_and_keep
+from tapered_lm.text import EOT, Text, blocks
 
-CORPORA = ("stdlib", "shakespeare", "tinystories", "wikitext-103", "fineweb-edu")
+CORPORA = ("stdlib", "books", "shakespeare", "tinystories", "wikitext-103", "fineweb-edu")
+HUGE = ("tinystories", "fineweb-edu")  # a run fetches only what it will read
+GITHUB = "https://raw.githubusercontent.com"
+# Each is pinned by its commit or its checksum, except fineweb-edu, for which we know neither.
 URLS = {
-    "gpt2": f"{HUB}/openai-community/gpt2/resolve/main/",
-    "shakespeare": "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/"
-    "tinyshakespeare/input.txt",
-    "tinystories": f"{HUB}/datasets/roneneldan/TinyStories/resolve/main/TinyStoriesV2-GPT4-",
+    "gpt2": f"{HUB}/openai-community/gpt2/resolve/607a30d783dfa663caf39e06633721c8d4cfcd7e/",
+    "books": f"{GITHUB}/mlschmitt/classic-books-markdown/944882722e9a96fa6cf2739dc2ea757e101f412f/",
+    "shakespeare": f"{GITHUB}/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/"
+    "data/tinyshakespeare/input.txt",
+    "tinystories": f"{HUB}/datasets/roneneldan/TinyStories/resolve/"
+    "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64/TinyStoriesV2-GPT4-",
     "wikitext-103": f"{HUB}/datasets/mattdangerw/wikitext-103-raw/resolve/main/"
     "wikitext-103-raw-v1.zip",
     "fineweb-edu": f"{HUB}/datasets/karpathy/fineweb-edu-100B-gpt2-token-shards/resolve/main/"
@@ -33,8 +41,6 @@ SHA256 = {
     "wikitext-103-raw-v1.zip": "91c00ae287f0d699e18605c84afc9e45c192bc6b7797ff8837e5474655a33794",
 }
 FINEWEB_SHARDS = 1001
-FINEWEB_VAL_TOKENS = 5_000_000  # the start of its validation shard
-LoadTokenizer = Callable[[], tiktoken.Encoding]
 
 
 def gpt2_ranks() -> dict[bytes, int]:
@@ -42,16 +48,22 @@ def gpt2_ranks() -> dict[bytes, int]:
     try:
         merges, ids = (str(download(URLS["gpt2"] + name, SHA256[name])) for name in names)
     except OSError as error:
-        raise OSError(f"{error}: --vocab 257 needs no download") from None
+        raise OSError(f"{error}: text at --vocab 257 needs no download") from None
     merges_hash, ids_hash = (SHA256[name] for name in names)
     return tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, ids, merges_hash, ids_hash)
 
 
-def named_corpus(name: str, gpt2: LoadTokenizer) -> tuple[Iterable[Text], Iterable[Text]]:
-    """Training texts, and validation texts if it has any. Streams are read only as needed."""
+def named_corpus(
+    name: str, gpt2: Callable[[], tiktoken.Encoding], shards: Path
+) -> tuple[Iterable[Text], list[Text]]:
+    """Training texts, and validation texts if it has any. Each is fetched only as it is read."""
     if name == "stdlib":
         return stdlib_texts(), []
     url = URLS[name]
+    if name == "books":
+        listing = Path(__file__).with_name("books.txt").read_text(encoding="utf-8")
+        train_paths, val_paths = (part.splitlines() for part in listing.split("\n\n"))
+        return map(book, train_paths[1:]), [*map(book, val_paths)]
     if name == "shakespeare":
         return [web_text(url)], []
     if name == "tinystories":
@@ -62,8 +74,10 @@ def named_corpus(name: str, gpt2: LoadTokenizer) -> tuple[Iterable[Text], Iterab
         return [blocks(train.open(encoding="utf-8"))], [blocks(val.open(encoding="utf-8"))]
     # Shards are cut anywhere, even inside a character, and crawled text has stray bytes.
     urls = [f"{url}train_{i:06}.bin" for i in range(1, FINEWEB_SHARDS + 1)]
-    train_text = codecs.iterdecode(shard_bytes(urls, gpt2()), "utf-8", "replace")
-    val_text = codecs.iterdecode(shard_bytes([f"{url}val_000000.bin"], gpt2()), "utf-8", "replace")
+    train_text, val_text = (
+        codecs.iterdecode(shard_bytes(part, gpt2(), shards), "utf-8", "replace")
+        for part in (urls, [f"{url}val_000000.bin"])
+    )
     return [train_text], [val_text]
 
 
@@ -73,6 +87,10 @@ def stdlib_texts() -> Iterator[Text]:
     skip = {"test", "tests", "idlelib", "lib2to3", "turtledemo", "encodings", "pydoc_data"}
     modules = sys.stdlib_module_names - skip
     paths = [p for m in modules for p in [*root.glob(f"{m}.py"), *(root / m).rglob("*.py")]]
+    if len(paths) < 100:  # Windows' embeddable Python, for one, has only a zip of bytecode
+        raise UserError(
+            "this Python ships without its .py files: give --data a text file, or books"
+        )
     names = [path.relative_to(root) for path in paths]
     # In a scrambled order, so that the validation set at the front is a fair sample.
     for name in sorted(names, key=lambda name: hashlib.sha256(name.as_posix().encode()).digest()):
@@ -81,15 +99,27 @@ def stdlib_texts() -> Iterator[Text]:
                 yield [file.read()]
 
 
+def book(path: str) -> Text:
+    """Without its title block, spaces at line ends, or runs of blank lines."""
+    file = download(URLS["books"] + quote(path), name=f"books/{quote(path)}")
+    parts = re.split(r"^-------[ \t]*\n", file.read_text("utf-8"), maxsplit=1, flags=re.MULTILINE)
+    if len(parts) < 2:  # a network's sign-in page, perhaps
+        file.unlink()
+        raise OSError(f"the download of {path} is not the book: try again")
+    body = "\n".join(line.rstrip(" \t") for line in parts[1].split("\n"))
+    yield re.sub(r"\n\n\n+", "\n\n", body).strip() + f"\n{EOT}\n"
+
+
 def web_text(url: str) -> Text:
     return codecs.iterdecode(fetch(url), "utf-8")
 
 
-def shard_bytes(urls: Iterable[str], gpt2: tiktoken.Encoding) -> Iterator[bytes]:
+def shard_bytes(urls: Iterable[str], gpt2: tiktoken.Encoding, folder: Path) -> Iterator[bytes]:
     """The text inside llm.c's shards: a header of 256 int32, then GPT-2 tokens as uint16."""
     for url in urls:
         data, missing = b"", None  # how many tokens are still to come, once the header says
-        for piece in fetch(url):
+        kept = folder / url.split("/")[-1]
+        for piece in fetch_and_keep(url, kept):
             data += piece
             if missing is None and len(data) >= 1024:
                 magic, version, missing = np.frombuffer(data, "<i4", 3).tolist()
@@ -101,4 +131,5 @@ def shard_bytes(urls: Iterable[str], gpt2: tiktoken.Encoding) -> Iterator[bytes]
                 data, missing = data[tokens.nbytes :], missing - len(tokens)
                 yield gpt2.decode_bytes(tokens.tolist())
         if missing != 0 or data:
+            kept.unlink(missing_ok=True)
             raise OSError(f"{url} is not a whole shard of GPT-2 tokens")

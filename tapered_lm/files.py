@@ -72,6 +72,11 @@ def replacing(path: Path) -> Iterator[Path]:
         raise PermissionError(f"cannot replace {path}: close the program that has it open")
 
 
+def read_pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 18), b"")
+
+
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.writelines(pieces)

@@ -129,7 +129,7 @@ def whole_sequences(values: Values) -> Values:
 def new_settings(given: Values, presets: Mapping[str, Values]) -> Settings:
     """Flags over a preset."""
     values = whole_sequences(presets[given.get("preset", "tiny")] | given)
-    if "vocab" not in given and tokens.is_token_folder(Path(values["data"])):
+    if "vocab" not in given and tokens.has_tokens(Path(values["data"])):
         values["vocab"] = None
     if "micro_batch" not in given and values.get("mixer") in ("titans", "hope"):
         values["micro_batch"] = max(1, values["micro_batch"] // 2)  # they keep every chunk's memory

@@ -1,6 +1,7 @@
 """The evaluation sets' files: finding or downloading them, and reading their rows."""
 
 import json
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,12 +10,13 @@ from urllib.parse import urlencode
 
 from taper import UserError
 from tapered_lm.console import say
-from tapered_lm.downloads import cache_dir, download, fetch
-from tapered_lm.files import write_whole
-from tapered_lm.text import read_text
+from tapered_lm.downloads import HUB_ROWS_API, cache_dir, download, fetch
+from tapered_lm.files import locked, write_whole
+from tapered_lm.records import json_records
+from tapered_lm.text import lines
 
 AI2 = "https://storage.googleapis.com/ai2-mosaic/public/"
-ROWS_API = "https://datasets-server.huggingface.co/rows"
+PAUSE = 0.25  # seconds between pages of the rows API, which throttles fast callers
 # file: (URL, its SHA-256, and the folder inside it if it is a zip)
 # fmt: off
 SIQA_ZIP = (AI2 + "socialiqa/socialiqa-train-dev.zip",
@@ -53,14 +55,15 @@ def hub_rows(dataset: str, config: str, split: str, rows: int) -> Iterator[bytes
         page = cache_dir() / "pages" / f"{dataset}-{config}-{offset}.jsonl"
         if not page.exists():
             say(f"downloading {dataset} {config}: row {offset} of {rows}")
-            body = b"".join(fetch(f"{ROWS_API}?{query}&length=100"))
+            body = b"".join(fetch(f"{HUB_ROWS_API}?{query}&length=100"))
             try:
                 records = [item["row"] for item in json.loads(body)["rows"]]
             except (ValueError, KeyError, TypeError):
                 records = []
             if len(records) != min(100, rows - offset):
-                raise OSError(f"{ROWS_API} did not send the rows of {dataset} from {offset}")
+                raise OSError(f"{HUB_ROWS_API} did not send the rows of {dataset} from {offset}")
             write_whole(page, (json.dumps(r).encode() + b"\n" for r in records))
+            time.sleep(PAUSE)
         yield page.read_bytes()
 
 
@@ -75,36 +78,34 @@ def locate(file: str, rows: int, data_dir: Path | None) -> Path:
         if len(subsets) != 1:
             raise UserError(f"{path} is missing")
         return subsets[0]
-    if file in HUB_ROWS:
-        write_whole(path, hub_rows(*HUB_ROWS[file], rows))
-        return path
-    url, sha256, folder = DOWNLOADS[file]
-    source = download(url, sha256)
-    member = zipfile.Path(source, f"{folder}/{path.name}") if folder else source
-    write_whole(path, [member.read_bytes()])
+    with locked(path, wait=True):
+        if file in HUB_ROWS:
+            write_whole(path, hub_rows(*HUB_ROWS[file], rows))
+        else:
+            url, sha256, folder = DOWNLOADS[file]
+            source = download(url, sha256)
+            member = zipfile.Path(source, f"{folder}/{path.name}") if folder else source
+            write_whole(path, [member.read_bytes()])
     return path
-
-
-def lines_of(path: Path) -> list[tuple[str, str]]:
-    """Each line that is not blank, after its place, for error messages."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
 
 
 def read_questions(paths: Sequence[Path], ask: Callable[[dict[str, Any]], Any]) -> list[Any]:
     """ask(row) for each JSON line of the first file. A second file holds the rows' labels."""
     path, *label_files = paths
-    lines = lines_of(path)
-    labels = lines_of(label_files[0]) if label_files else []
-    if labels and len(labels) != len(lines):
-        raise UserError(f"{path} has {len(lines)} rows, {label_files[0]} has {len(labels)}")
-    questions = []
-    for i, (place, line) in enumerate(lines):
+    records, questions = list(json_records(path)), []
+    if not records:
+        raise UserError(f"{path} is empty")
+    labels = [(n, x) for file in label_files for n, x in enumerate(lines(file), 1) if x.strip()]
+    if label_files and len(labels) != len(records):
+        raise UserError(f"{path} has {len(records)} rows, {label_files[0]} has {len(labels)}")
+    for i, (number, record) in enumerate(records):
+        place = f"{path}, line {number}"
+        row = {key: value for key, value in record.items() if value is not None}
+        if labels:
+            place, row["label"] = f"{place} and {label_files[0]}, line {labels[i][0]}", labels[i][1]
+        if isinstance(row.get("label"), str):  # spreadsheets write TRUE, and some exports "true"
+            row["label"] = {"true": 1, "false": 0}.get(row["label"].strip().lower(), row["label"])
         try:
-            row = {key: value for key, value in json.loads(line).items() if value is not None}
-            if labels:
-                label_place, row["label"] = labels[i]
-                place += f" and {label_place}"
             question = ask(row)
             if question.gold not in range(len(question.candidates)):
                 raise ValueError("the label is not one of the answers")

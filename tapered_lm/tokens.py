@@ -1,7 +1,10 @@
 """Token folders, format 1: train.bin and val.bin (bare little-endian uint16), and meta.json."""
 
+import contextlib
 import hashlib
 import json
+import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +14,8 @@ import numpy as np
 
 from taper import UserError
 from tapered_lm.console import say
-from tapered_lm.files import replacing
+from tapered_lm.corpora import HUGE
+from tapered_lm.files import locked, read_pieces, replacing
 
 FORMAT = 1
 SPLITS = "train", "val"
@@ -19,7 +23,22 @@ Tokens = Iterator[np.ndarray]
 
 
 def is_token_folder(path: Path) -> bool:
-    return (path / "meta.json").exists()
+    """Of ours. Other programs write files called meta.json too."""
+    try:
+        with (path / "meta.json").open("rb") as file:
+            start = file.read(1000)
+    except OSError:
+        return False
+    return has_tokens(path) or (b'"recipe"' in start and b'"vocab_size"' in start)
+
+
+def has_tokens(path: Path) -> bool:
+    """Ours, or nanoGPT's."""
+    return os.path.isfile(path / "train.bin")
+
+
+def version(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_size, stat.st_mtime_ns
 
 
 class TokenFolder:
@@ -37,6 +56,7 @@ class TokenFolder:
             raise UserError(f"{path / 'meta.json'} is damaged: prepare the data again") from None
         if newer:
             raise UserError(f"{path} is from a newer release (format {meta['format']}): upgrade")
+        self.versions = {split: version((path / f"{split}.bin").stat()) for split in SPLITS}
         for split, expected in zip(SPLITS, hashes, strict=True):
             if file_hash(path / f"{split}.bin") != expected:
                 raise UserError(f"{path / split}.bin has changed: delete {path} and prepare anew")
@@ -56,8 +76,13 @@ class TokenFolder:
         with path.open("rb", buffering=0) as file:
             for row, window in zip(rows, windows, strict=True):
                 file.seek(2 * int(window) * context)
-                if file.readinto(row.data) != row.nbytes:
-                    raise UserError(f"{path} changed during the run")
+                file.readinto(row.data)
+            now = version(os.fstat(file.fileno()))
+        if now != self.versions[split]:  # it may only have been touched
+            if file_hash(path) != self.meta[f"{split}_hash"]:
+                raise UserError(f"{path} changed during the run: put it back, then --resume")
+            self.versions[split] = now
+            return self.read_windows(split, windows, context)
         return rows.astype(np.int64)
 
 
@@ -65,8 +90,7 @@ def open_tokens(settings: Any, prepare: Callable[..., Path]) -> TokenFolder:
     """What a run's --data names, prepared on first use."""
     path = Path(settings.data)
     if not is_token_folder(path):
-        huge = settings.data in ("tinystories", "fineweb-edu")  # fetch only what the run will read
-        needed = settings.steps * settings.batch_tokens + 1 if huge else None
+        needed = settings.steps * settings.batch_tokens + 1 if settings.data in HUGE else None
         path = prepare([settings.data], settings.vocab, max_tokens=needed)
     data = TokenFolder(path)
     if settings.vocab not in (None, data.vocab_size):
@@ -74,9 +98,15 @@ def open_tokens(settings: Any, prepare: Callable[..., Path]) -> TokenFolder:
     if min(map(data.size, SPLITS)) <= settings.context:
         raise UserError(
             f"{settings.data} is too small: {data.size('train')} training and {data.size('val')} "
-            f"validation tokens must each exceed --context {settings.context}"
+            f"validation tokens must each exceed --context {settings.context}, and "
+            "validation passages that also occur in training do not count"
         )
     return data
+
+
+def default_folder(source: str, vocab: int, recipe: str) -> Path:
+    name = re.sub(r"[*?[\]]", "", Path(source).resolve().name).split(".")[0]
+    return Path("data", f"{name or 'text'}-{vocab}-{recipe}")
 
 
 def is_prepared(out: Path, recipe: str) -> bool:
@@ -87,12 +117,22 @@ def is_prepared(out: Path, recipe: str) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def unless_prepared(out: Path, recipe: str) -> Iterator[bool]:
+    """Whether `out` is ours to write. If another process is writing it, this waits."""
+    if is_prepared(out, recipe):
+        yield False
+    else:
+        with locked(out, wait=True):
+            yield not is_prepared(out, recipe)
+
+
 def write_folder(out: Path, meta: dict[str, Any], train: Tokens, val: Tokens) -> None:
     """Write both splits, and `meta` with their sizes and hashes added."""
     meta = {"format": FORMAT, "vocab_size": len(meta["tokenizer"]) + 1} | meta
     with replacing(out) as partial:
         partial.mkdir()
-        for split, stream in ("val", val), ("train", train):
+        for split, stream in ("train", train), ("val", val):
             meta[f"{split}_tokens"] = write_tokens(partial / f"{split}.bin", stream)
             meta[f"{split}_hash"] = file_hash(partial / f"{split}.bin")
         if meta["val_tokens"] < 2:
@@ -100,6 +140,10 @@ def write_folder(out: Path, meta: dict[str, Any], train: Tokens, val: Tokens) ->
             raise UserError(f"{sources} is too small to validate on: add more text")
         (partial / "meta.json").write_text(json.dumps(meta, indent=0), encoding="ascii")
     say(f"{meta['train_tokens']:,} training tokens, {meta['val_tokens']:,} for validation")
+
+
+def read_tokens(path: Path) -> Tokens:
+    return (np.frombuffer(piece, "<u2") for piece in read_pieces(path))
 
 
 def write_tokens(path: Path, stream: Tokens) -> int:
@@ -125,9 +169,9 @@ def file_hash(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def at_most(limit: int, stream: Tokens) -> Tokens:
+def at_most(limit: int | None, stream: Tokens) -> Tokens:
+    """The stream is left open, so that its rest can still be read."""
     for tokens in stream:
         yield tokens[:limit]
-        limit -= len(tokens)
-        if limit <= 0:
+        if limit is not None and (limit := limit - len(tokens)) <= 0:
             return

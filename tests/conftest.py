@@ -15,7 +15,7 @@ import eval as evaluation
 import model
 import prepare_data
 import train
-from tapered_lm import corpora, downloads, settings
+from tapered_lm import corpora, downloads, settings, task_files
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -157,13 +157,20 @@ def corpus():
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Serves server.files. Each entry of server.faults spoils one reply: a status, or "cut"."""
+    """Serves server.files. Each entry of server.faults spoils one reply: a status, or a name."""
 
     def do_GET(self):
         server = self.server
         server.requests.append(self.path)
+        server.credentials.append(self.headers.get("Authorization"))
         fault = server.faults.pop(0) if server.faults else None
         body = server.files.get(self.path)
+        if fault == "drop":
+            return self.connection.close()
+        if isinstance(fault, tuple):
+            self.send_response(fault[0])
+            self.send_header(*fault[1:])
+            return self.end_headers()
         if body is None or isinstance(fault, int):
             return self.send_error(fault if isinstance(fault, int) else 404)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
@@ -187,10 +194,12 @@ def server(monkeypatch, tmp_path):
     """A loopback host that stands in for every corpus's, with an empty download cache."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.faults, server.requests, server.ranges, server.sent = {}, [], [], True, 0
+    server.credentials = []
     server.url = f"http://127.0.0.1:{server.server_port}"
     local = {name: f"{server.url}/{url.split('/')[-1]}" for name, url in corpora.URLS.items()}
     monkeypatch.setattr(corpora, "URLS", local)
     monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(task_files, "PAUSE", 0)
     monkeypatch.setenv("TLM_CACHE", str(tmp_path / "cache"))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server

@@ -1,14 +1,24 @@
 import hashlib
 import io
 import os
+import urllib.parse
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MERGES, text, tokens
+from conftest import (
+    MERGES,
+    ROOT,
+    prose,
+    text,
+    tokens,
+    write,
+)
 
 import prepare_data
 from prepare_data import prepare
+from taper import UserError
 from tapered_lm import corpora
 from tapered_lm.text import EOT
 from tapered_lm.tokens import TokenFolder
@@ -60,4 +70,23 @@ def test_fineweb_shards_lose_their_headers(server, monkeypatch):
             prepare(["fineweb-edu"])
     server.files["/edu_fineweb_train_000002.bin"] = shard([0xA9, 50256, 259])
     out = prepare(["fineweb-edu"])
+    assert server.requests.count("/edu_fineweb_train_000001.bin") == 1  # for all four tries
+    assert list(Path("data").iterdir()) == [out]
     assert text(out, "val", "train") == f"{EOT}the!{EOT}{EOT}{' the' * 50_000}é{EOT}at{EOT}"
+
+
+def test_books_are_cleaned_and_a_local_folder_of_that_name_wins(server):
+    paths = (ROOT / "tapered_lm/books.txt").read_text(encoding="utf-8").splitlines()[1:]
+    for i, path in enumerate(filter(None, paths)):
+        book = f"# Title\n\n-------\n\n{i} \t\r\n\r\n\r\n\r\n-------\nend\n\n"
+        server.files["/" + urllib.parse.quote(path)] = book.encode()
+    out, clean = prepare(["books"]), [f"{i}\n\n-------\nend\n{EOT}\n" for i in range(131)]
+    assert (text(out, "train"), text(out, "val")) == ("".join(clean[:126]), "".join(clean[126:]))
+    write("books/mine.txt", prose(100))
+    assert text(prepare(["books"]), "val", "train") == prose(100) + EOT
+
+
+def test_a_python_without_its_sources_is_told_what_to_do(monkeypatch):
+    monkeypatch.setattr(corpora.sysconfig, "get_path", lambda _: ".")
+    with pytest.raises(UserError, match="without its .py files"):
+        prepare(["stdlib"])

@@ -1,7 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
-from conftest import prose, text, write
+from conftest import (
+    prose,
+    run,
+    text,
+    write,
+)
 
 from prepare_data import prepare
 from taper import UserError
@@ -26,3 +32,27 @@ def test_a_folder_named_like_a_corpus_is_not_passed_over(server):
     with pytest.raises(UserError, match="write ./shakespeare"):
         prepare(["shakespeare"])
     assert text(prepare(["./shakespeare"]), "val", "train") == prose(100) + EOT
+
+
+def test_a_folder_gives_its_prose_and_nothing_that_tools_wrote(capsys):
+    write("essay.md", prose(900))
+    for name in "keys.py", "env/pyvenv.cfg", "env/lib/a.txt", "node_modules/a/README.md":
+        write(name, "SECRET")
+    write("meta.json", '{"title": "mine"}')
+    write("blank.txt", "\r\n")
+    result = run("--data . --steps 1 --out runs/a")
+    write("runs/latest.txt", "SECRET")
+    out = prepare(["."])
+    assert text(out, "val", "train") == prose(900) + EOT and out.samefile(result["config"]["data"])
+    assert "training text: 1 .md" in capsys.readouterr().out
+
+
+def test_code_is_read_when_it_is_named_or_alone():
+    write("src/deep/a.py", code := "x = 1  # some code, longer than the prose")
+    write("src/venv/b.py", "SECRET")
+    assert text(prepare(["src"]), "val", "train") == code + EOT
+    write("src/README.md", words := "This is prose, but less of it.")
+    with pytest.raises(UserError, match="more code") as error:
+        prepare(["src"])
+    patterns = re.findall('"(.*?)"', str(error.value))
+    assert [text(prepare([p]), "val", "train") for p in patterns] == [code + EOT, words + EOT]

@@ -47,7 +47,7 @@ def test_downloads_are_cached_and_one_failure_costs_one_task(trained, server, mo
         for file, (url, _, folder) in task_files.DOWNLOADS.items()
     }
     monkeypatch.setattr(task_files, "DOWNLOADS", local)
-    monkeypatch.setattr(task_files, "ROWS_API", f"{server.url}/rows")
+    monkeypatch.setattr(task_files, "HUB_ROWS_API", f"{server.url}/rows")
     monkeypatch.setitem(
         evaluation.TASKS, "arc_easy", evaluation.TASKS["arc_easy"]._replace(rows=130)
     )
