@@ -18,7 +18,7 @@ import statistics
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tiktoken
 import torch
@@ -27,17 +27,16 @@ import model
 import prepare_data
 from taper import UserError
 from tapered_lm import checkpoints, eval_flags
-from tapered_lm.batching import Subject, Window, greedy_answers, scored_features
+from tapered_lm.batching import Row, Subject, Window, greedy_answers, scored_features
 from tapered_lm.console import command, say
-from tapered_lm.files import write_json
-from tapered_lm.machine import autocast, native_dtype, pick_device
+from tapered_lm.machine import autocast, pick_device
 from tapered_lm.pretrained import GPT2, is_gpt2
+from tapered_lm.records import documents
 from tapered_lm.sampling import show_sample
-from tapered_lm.scores import Row, table
-from tapered_lm.task_files import locate, read_questions
-from tapered_lm.text import read_text
-from tapered_lm.tokens import TokenFolder, is_token_folder
-from tapered_lm.validation import validate
+from tapered_lm.scores import Score, Scoreboard, scoreboard
+from tapered_lm.task_files import Inputs, locate, read_questions
+from tapered_lm.text import beginning, read_text
+from tapered_lm.val_sets import ValSets
 
 # ---- The tasks: from a row of a file to a question
 
@@ -137,7 +136,7 @@ TASKS = {
     "siqa": Task(["siqa/dev.jsonl", "siqa/dev-labels.lst"], 1954, siqa),
     "boolq": Task(["boolq/val.jsonl"], 3270, boolq),
 }
-EIGHT = [name for name, task in TASKS.items() if task.question]
+EIGHT = "lambada piqa hellaswag winogrande arc_easy arc_challenge siqa boolq".split()
 
 
 # ---- Log-likelihoods: a candidate's score is the sum of its tokens' log-probabilities
@@ -152,6 +151,15 @@ def windows(subject: Subject, context: str, continuation: str) -> Iterator[Windo
     for start in range(len(tokens) - len(new), len(tokens), subject.context):
         stop = min(start + subject.context, len(tokens))
         yield tokens[max(0, stop - subject.context - 1) : stop], stop - start
+
+
+def bytes_seen(subject: Subject, context: str, continuation: str) -> float:
+    """How much of a context that does not fit is left before its continuation. Else infinity."""
+    if len((context + continuation).encode()) > subject.context:
+        tokens, n = next(windows(subject, context, continuation))
+        if len(tokens) - n < len(subject.bpe.encode_ordinary(context.rstrip())):
+            return len(subject.bpe.decode_bytes(tokens[:-n]))
+    return math.inf
 
 
 @torch.no_grad()
@@ -174,21 +182,29 @@ def log_likelihoods(
 # ---- Metrics
 
 
-def score_task(subject: Subject, name: str, questions: list[Question], budget: int) -> Row:
-    result: Row = {"n": len(questions), "partial": len(questions) != TASKS[name].rows}
+def score_task(subject: Subject, name: str, questions: list[Question], budget: int) -> Score:
+    score = Score(n=len(questions), partial=len(questions) != TASKS[name].rows)
     if name == "wikitext":
-        return result | perplexities(subject, [q.candidates[0][1] for q in questions], budget)
-    scores, greedy = log_likelihoods(subject, questions, budget, name)
+        return perplexities(score, subject, [q.candidates[0][1] for q in questions], budget)
+    seen = [min(bytes_seen(subject, *pair) for pair in q.candidates) for q in questions]
+    score["cut"] = statistics.fmean(n < math.inf for n in seen)
+    score["blind"] = statistics.fmean(n < 16 for n in seen)  # little more than "Answer:"
+    if score["blind"] > 0.05:  # OURS: whatever this would measure, it is not the task
+        return score
+    log_ps, greedy = log_likelihoods(subject, questions, budget, name)
     if name == "lambada":  # there is nothing to choose from: the model must produce the word
-        result |= mean_and_error("acc", [is_greedy for (is_greedy,) in greedy])
-        return result | {"perplexity": exp(-statistics.fmean(s for (s,) in scores)), "chance": 0.0}
+        score.add("acc", [is_greedy for (is_greedy,) in greedy])
+        score.add("perplexity", [-log_p for (log_p,) in log_ps], exp=True)
+        score["chance"] = 0.0
+        return score
     for metric in TASKS[name].metrics:
-        hits = [is_right(q, row, metric) for q, row in zip(questions, scores, strict=True)]
-        result |= mean_and_error(metric, hits)
+        score.add(metric, [is_right(*pair, metric) for pair in zip(questions, log_ps, strict=True)])
     if name == "boolq":  # always giving the commoner answer beats guessing
         yes = statistics.fmean(question.gold for question in questions)
-        return result | {"majority": max(yes, 1 - yes)}
-    return result | {"chance": statistics.fmean(1 / len(q.candidates) for q in questions)}
+        score["majority"] = max(yes, 1 - yes)
+    else:
+        score["chance"] = statistics.fmean(1 / len(q.candidates) for q in questions)
+    return score
 
 
 def is_right(question: Question, scores: list[float], metric: str) -> bool:
@@ -199,50 +215,30 @@ def is_right(question: Question, scores: list[float], metric: str) -> bool:
     return scores.index(max(scores)) == question.gold
 
 
-def perplexities(subject: Subject, texts: list[str], budget: int) -> Row:
+def perplexities(score: Score, subject: Subject, texts: list[str], budget: int) -> Score:
     """WikiText's, by the word and by the byte, so that any two tokenizers can be compared."""
     documents = [Question([("", detokenise(text))]) for text in texts]
-    nats = -sum(score for (score,) in log_likelihoods(subject, documents, budget, "wikitext")[0])
-    per_word = nats / sum(len(re.split(r"\s+", text)) for text in texts)  # before detokenising
-    per_byte = nats / sum(len(text.encode()) for text in texts)
-    return {
-        "word_perplexity": exp(per_word),
-        "byte_perplexity": exp(per_byte),
-        "bits_per_byte": per_byte / math.log(2),
-    }
+    nats = [-log_p for (log_p,) in log_likelihoods(subject, documents, budget, "wikitext")[0]]
+    words = [len(re.split(r"\s+", text)) for text in texts]  # counted before detokenising
+    n_bytes = [len(text.encode()) for text in texts]
+    score.add("word_perplexity", nats, per=words, exp=True)  # exp(sum of nats / sum of words)
+    score.add("byte_perplexity", nats, per=n_bytes, exp=True)
+    score.add("bits_per_byte", [x / math.log(2) for x in nats], per=n_bytes)
+    return score
 
 
-def average(results: dict[str, Row]) -> Row:
+def average(results: dict[str, Score]) -> Score | None:
     """Table 2's last column, over those of its eight tasks that were scored."""
-    rows = [(results[name], TASKS[name].metrics[0]) for name in EIGHT if name in results]
-    errors = [row[f"{metric}_stderr"] for row, metric in rows]
-    return {
-        "acc": statistics.fmean(row[metric] for row, metric in rows),
-        "acc_stderr": None if None in errors else math.hypot(*errors) / len(rows),
-        "chance": statistics.fmean(row.get("majority") or row["chance"] for row, _ in rows),
-        "n": len(rows),
-        "partial": any(row["partial"] for row, _ in rows),
-        "missing": [name for name in EIGHT if name not in results],
-    }
-
-
-def mean_and_error(metric: str, values: Sequence[float]) -> Row:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return {metric: statistics.fmean(values), f"{metric}_stderr": error}
-
-
-def exp(x: float) -> float:
-    return math.exp(min(x, 700))  # an untrained model's word perplexity can overflow
-
-
-def score_val(subject: Subject, data: TokenFolder) -> Row:
-    """The run's own validation tokens, in mixed precision if it was trained so."""
-    assert isinstance(subject.net, model.GPT) and subject.run
-    args = subject.run["args"]
-    dtype = "fp32" if args["dtype"] == "fp32" else native_dtype(subject.device)
-    loss, bpb, n = validate(subject.net, data, args["val_tokens"], dtype)
-    val_hash = data.meta["val_hash"]
-    return dict(loss=loss, perplexity=exp(loss), bits_per_byte=bpb, n=n, val_hash=val_hash)
+    metrics = {name: TASKS[name].metrics[0] for name in EIGHT}
+    rows = [(results[name], m) for name, m in metrics.items() if m in results.get(name, ())]
+    if not rows:
+        return None
+    missing = [name for name, m in metrics.items() if m not in results.get(name, ())]
+    score = Score(missing, n=len(rows), missing=missing, partial=any(r["partial"] for r, _ in rows))
+    score["chance"] = statistics.fmean(row.get("majority") or row["chance"] for row, _ in rows)
+    terms = [row.terms[metric][0] / len(rows) for row, metric in rows]  # for the standard error
+    score.record("acc", statistics.fmean(row[metric] for row, metric in rows), terms)
+    return score
 
 
 # ---- Needle in a haystack (appendix A; Hsieh et al., RULER, arXiv 2404.06654)
@@ -256,6 +252,8 @@ NIAH = {
 }
 ANSWER_TOKENS = 128
 NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+PIECE = re.compile(r"\S{1,24} |\S")
+SENTENCE = re.compile(r".+?(?:[.?!\u061f\u0964] |[\u3002\uff01\uff1f] ?|$)")
 # OURS: RULER draws its keys from the longer lists of the wonderwords package.
 ADJECTIVES = """amber bitter brave calm clever damp eager faint fierce gentle hollow humble jolly
     lively mellow narrow odd pale quiet rapid rough shy silent solid steep vast wild""".split()
@@ -296,22 +294,24 @@ def niah_prompt(
     rng.shuffle(keys)
     opening, question = niah_question(kind, keys)
 
-    def prompt(size: int) -> str:  # with `size` words of prose, or lines of noise
-        if in_prose:  # OURS: a sentence ends at . ? or !, where RULER asks NLTK
-            words = " ".join(itertools.islice(itertools.cycle(prose), size))
-            parts = re.split(r"(?<=[.?!]) ", words)
-        else:
-            parts = [NOISE] * size
+    # Words; and single characters, where a script has no spaces.
+    pieces = (m[0] for word in itertools.cycle(prose) for m in PIECE.finditer(f"{word} "))
+    hay = list(itertools.islice(pieces, length)) if in_prose else [f"{NOISE}\n"] * (length // 16)
+
+    def prompt(size: int) -> str:  # with that much of the hay
+        parts = hay[:size]
+        # OURS: a sentence ends at its mark, where RULER asks NLTK. With no marks, any gap will do.
+        if in_prose and len(sentences := SENTENCE.findall("".join(parts))) > 2:
+            parts = sentences
         total = len(parts)
         for depth, needle in sorted(zip(depths, needles, strict=True), reverse=True):
-            parts.insert(int(depth * total), needle)
-        return "\n".join([opening, (" " if in_prose else "\n").join(parts), question])
+            parts.insert(int(depth * total), needle + (" " if in_prose else "\n"))
+        return "\n".join([opening, "".join(parts).rstrip(), question])
 
     def tokens_needed(size: int) -> int:
         return len(bpe.encode_ordinary(prompt(size))) + ANSWER_TOKENS
 
-    sizes = range(length if in_prose else length // 16)  # a word is 1 token or more, a line 16
-    size = bisect.bisect_right(sizes, length, key=tokens_needed) - 1
+    size = bisect.bisect_right(range(len(hay)), length, key=tokens_needed) - 1
     if size < 0:
         raise UserError(f"{task} needs --lengths of {tokens_needed(0)} or more for this tokenizer")
     return prompt(size), values
@@ -323,7 +323,7 @@ def score_niah(
     prose: list[str],
     lengths: Sequence[int],
     n: int,
-) -> Iterator[Row]:
+) -> Iterator[Score]:
     """Each cell of Table 3, out of 100: the share of hidden values that appear in the answer."""
     for task, length in itertools.product(NIAH, lengths):
         rng, label = random.Random(42), f"{task}@{length}"
@@ -334,7 +334,9 @@ def score_niah(
             100 * statistics.fmean(value in text.lower() for value in values)
             for (_, values), text in zip(cases, answers, strict=True)
         ]
-        yield mean_and_error(label, found)
+        score = Score()
+        score.add(label, found)
+        yield score
 
 
 # ---- The command
@@ -345,8 +347,7 @@ def load(name: str, device: torch.device, dtype: str = "fp32") -> Subject:
     if is_gpt2(name):
         return Subject(GPT2(name, device, dtype), prepare_data.gpt2(), 1024, device)
     run = checkpoints.load(Path(name))
-    del run["optimizers"]
-    if run["step"] < run["args"]["steps"]:
+    if run.pop("optimizers", None) and run["step"] < run["args"]["steps"]:
         say(f"note: {name} is unfinished, at step {run['step']} of {run['args']['steps']}")
     gpt, bpe = checkpoints.trained_model(run), prepare_data.tokenizer(run["tokenizer"])
     return Subject(gpt.to(device).eval(), bpe, gpt.config.context, device, run)
@@ -360,77 +361,55 @@ def read_task(name: str, data_dir: Path | None) -> list[Question]:
     return [Question([("", document)]) for document in wikitext_documents(read_text(paths[0]))]
 
 
-def find_val(run: Row, moved_to: Path | None) -> TokenFolder:
-    folder = moved_to or Path(run["args"]["data"])
-    if is_token_folder(folder) and (data := TokenFolder(folder)).hash == run["data_hash"]:
-        return data
-    raise OSError(f"the run's tokens are not in {folder}: give their folder as --val-data")
+def read_prose(args: argparse.Namespace) -> list[str]:
+    """The haystack. OURS: RULER's essays are under copyright."""
+    if args.haystack:
+        return beginning(documents(args.haystack), 32 * max(args.lengths)).split()
+    return detokenise(read_text(locate(TASKS["wikitext"].files[0], 0, args.data_dir))).split()
 
 
-def evaluate(args: argparse.Namespace, runs: dict[str, dict[str, Row]]) -> list[str]:
-    """Check all input, then fill `runs` with scores. Returns what could not be scored."""
+def evaluate(args: argparse.Namespace, board: Scoreboard, inputs: Inputs) -> None:
     device = pick_device(args.device)
     budget = args.batch_tokens or (2048 if device.type == "cpu" else 16384)
-    failures: list[str] = []
 
-    def attempt(what: str, read: Callable[..., Any], *inputs: Any) -> Any:
-        try:
-            return read(*inputs)
-        except OSError as error:  # a dead host must not cost the other tasks
-            failures.append(what)
-            say(f"skipping {what}: {error}")
-            return None
-
-    def read_prose() -> list[str]:  # OURS: RULER's essays are under copyright
-        if args.haystack:
-            return read_text(args.haystack).split()
-        return detokenise(read_text(locate(TASKS["wikitext"].files[0], 0, args.data_dir))).split()
-
+    # Read and check everything before the first score.
     subjects = {name: load(name, device, args.dtype) for name in args.runs}
-    tasks = {n: attempt(n, read_task, n, args.data_dir) for n in TASKS if n in args.tasks}
-    own = {name: s.run for name, s in subjects.items() if s.run and "val" in args.tasks}
-    vals = {name: attempt("val", find_val, run, args.val_data) for name, run in own.items()}
-    prose = attempt("niah", read_prose) if "niah" in args.tasks else None
+    tasks = {t: inputs.read(t, read_task, t, args.data_dir) for t in TASKS}
+    sets = ValSets(subjects.values(), args.val_data, inputs.scratch, prepare_data)
+    vals = {name: inputs.read("val", sets.find, s) for name, s in subjects.items() if s.run}
+    prose = inputs.read("niah", read_prose, args)
     for subject, task in itertools.product(subjects.values(), NIAH if prose else ()):
-        # This raises now, not after the other tasks, if a length is too short.
-        niah_prompt(task, min(args.lengths), subject.bpe, prose or [], random.Random(0))
+        niah_prompt(task, min(args.lengths), subject.bpe, prose, random.Random(0))  # long enough?
 
     for name, subject in subjects.items():
-        results = runs[name] = {}
         if val := vals.get(name):
-            results["val"] = score_val(subject, val)
+            board.store(name, "val", val.score(subject))
         with autocast(device, args.dtype):
             for task, questions in tasks.items():
                 if questions:
                     say(f"{name}: {task}")
-                    results[task] = score_task(subject, task, questions[: args.limit], budget)
-            if results.keys() & EIGHT:
-                results["average"] = average(results)
+                    board.store(
+                        name, task, score_task(subject, task, questions[: args.limit], budget)
+                    )
+            if mean := average(board.runs[name]):
+                board.store(name, "average", mean)
             if prose:
                 answer = functools.partial(greedy_answers, subject, budget, ANSWER_TOKENS)
-                n, beyond = args.limit or 500, [x for x in args.lengths if x > subject.context]
-                results["niah"] = {"n": n, "beyond_context": beyond}
-                for score in score_niah(answer, subject.bpe, prose, args.lengths, n):
-                    results["niah"] |= score
-            if args.sample is not None:
-                say(f"{name}:")
-                show_sample(subject.net, subject.bpe, args.sample, subject.context, device)
-    return failures
+                beyond = [length for length in args.lengths if length > subject.context]
+                niah = Score(subject.bpe.n_vocab, n=args.limit or 500, beyond_context=beyond)
+                for cell in score_niah(answer, subject.bpe, prose, args.lengths, niah["n"]):
+                    niah.include(cell)
+                    board.store(name, "niah", niah)
+            for seed in range(args.seed, args.seed + args.samples * (args.sample is not None)):
+                say(f"{name}:" if args.samples == 1 else f"{name}, seed {seed}:")
+                show_sample(subject, args.sample, args.tokens, args.temperature, args.top_k, seed)
 
 
-@command(memory_flag="--batch-tokens, which does not change the scores")
+@command(memory_flag="--batch-tokens, which does not change the scores, or else --lengths")
 def main(argv: Sequence[str] | None = None) -> None:
     args = eval_flags.parse(argv, TASKS)
-    runs: dict[str, dict[str, Row]] = {}
-    try:
-        failures = evaluate(args, runs)
-    finally:  # what is finished survives Ctrl-C, or running out of memory
-        if any(runs.values()):
-            if args.json:
-                write_json(args.json, runs if len(args.runs) > 1 else runs[args.runs[0]])
-            say(table(runs, TASKS))
-    if failures:
-        raise UserError(f"not scored: {', '.join(failures)}")
+    with scoreboard(args.runs, args.json, TASKS) as board, Inputs(args.tasks) as inputs:
+        evaluate(args, board, inputs)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ OURS marks a choice that the papers leave open, or a place where we depart from 
 
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -151,7 +151,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:
     k, v = state["keys, values"] = after(state.get("keys, values"), (k, v))
     # The fused kernel never holds the (T, T) scores, but on a CPU that pays only past T = 512.
     fused = q.device.type != "cpu" or q.size(-2) > 512
-    if fused and not past:
+    if fused and not past and not q.is_mps:  # there is_causal can leak: pytorch issue 195910
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     future = q.new_full((q.size(-2), k.size(-2)), -torch.inf).triu(past + 1)
     if fused:
@@ -398,6 +398,8 @@ class Hope(nn.Module):
 
     def __init__(self, config: Config, width: int) -> None:
         super().__init__()
+        if width < 2:
+            raise UserError("Hope halves each width, so it must be at least 2")
         self.fast = HopeLevel(config, width // 2, period=max(1, config.context // 8))
         self.slow = HopeLevel(config, width - width // 2, period=max(2, config.context // 2))
 
@@ -485,15 +487,16 @@ def log_probs(model: LanguageModel, features: Tensor, targets: Tensor) -> tuple[
 
 
 @torch.no_grad()
-def generate(
+def next_tokens(
     model: LanguageModel,
     tokens: Tensor,
     n: int,
     temperature: float = 0.0,
     window: int | None = None,
     seed: int = 0,
-) -> Tensor:
-    """n more tokens for each row, (B, n), greedily at temperature 0.
+    top_k: int | None = None,
+) -> Iterator[Tensor]:
+    """n more tokens for each row, (B, 1) at a time, greedily at temperature 0.
 
     With a window, the model never sees more tokens than that: it restarts from the newer half.
     """
@@ -507,9 +510,16 @@ def generate(
             cache, unread, seen = {}, tokens[:, -half:], 0
         logits = model.head(model.features(unread, cache)[:, -1]).float()
         seen += unread.size(1)
-        if temperature:
+        if top_k and top_k < logits.size(-1):  # only the k likeliest may be drawn
+            logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
+        if temperature > 1e-6:
             unread = torch.multinomial((logits / temperature).softmax(-1), 1, generator=rng)
         else:
             unread = logits.argmax(-1, keepdim=True)
-        tokens = torch.cat([tokens, unread], dim=1)
-    return tokens[:, tokens.size(1) - n :]
+        tokens = torch.cat([tokens[:, -window:], unread], dim=1)
+        yield unread
+
+
+def generate(model: LanguageModel, tokens: Tensor, n: int, *how: Any, **options: Any) -> Tensor:
+    """next_tokens, all at once: (B, n)."""
+    return torch.cat([tokens[:, :0], *next_tokens(model, tokens, n, *how, **options)], dim=1)

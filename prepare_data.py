@@ -20,13 +20,19 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from taper import UserError
 from tapered_lm import corpora, nanogpt
 from tapered_lm.console import Parser, between, command, quoted, say
-from tapered_lm.overlap import Overlap
+from tapered_lm.overlap import Overlap, trained_tokens
 from tapered_lm.sources import find_sources
 from tapered_lm.text import EOT, Text, pieces
-from tapered_lm.tokens import Tokens, at_most, default_folder, unless_prepared, write_folder
+from tapered_lm.tokens import (
+    MOST_VAL,
+    Tokens,
+    at_most,
+    default_folder,
+    unless_prepared,
+    write_folder,
+)
 
 HELD_OUT = 500_000  # most tokens taken for validation from a corpus that has no such split
-MOST_VAL = 5_000_000  # and from validation files
 
 
 def vocabulary(size: int) -> list[str]:
@@ -95,12 +101,13 @@ def prepare(
     field: str = "text",
     encoding: str = "utf-8",
     out: Path | None = None,
+    parents: Sequence[dict[str, str]] = (),  # with --init-from, the runs that came before
 ) -> Path:
     """Tokenise named corpora, files and folders, unless that has been done. Returns the folder."""
     if nanogpt.is_nanogpt(sources) and not val:
         return nanogpt.adopt(Path(sources[0]), vocabulary, vocab, max_tokens, out)
     found, vocab = find_sources(sources, val, field, encoding), 257 if vocab is None else vocab
-    recipe = found.recipe(vocab, max_tokens)
+    recipe = found.recipe(vocab, max_tokens, *(run["data_hash"] for run in parents))
     out = out or default_folder(sources[0], vocab, recipe)
     with unless_prepared(out, recipe) as needed:
         if not needed:
@@ -120,7 +127,8 @@ def prepare(
                 overlap = Overlap(held, bpe)
                 train = overlap.watching(train)
                 # Read on past --max-tokens, so that it does not change the validation set.
-                unseen = overlap.unseen(read_on=[] if found.corpora else train)
+                rest = () if found.corpora else train
+                unseen = overlap.unseen(rest, overlap.watching(trained_tokens(parents)))
             meta = dict(
                 recipe=recipe, sources=[Path(s).resolve().name for s in sources], tokenizer=entries
             )

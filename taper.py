@@ -9,6 +9,7 @@ An MLP's parameters and FLOPs are linear in its width, so keeping the sum of wid
 """
 
 import argparse
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -78,6 +79,7 @@ def widths(
             f"no monotone widths from {start:g} to {end:g} average 1 over {n_layer} layers: "
             f"{advice}choose ends that average 1"
         )
+    check_falls(schedule)
     ideal = curve(schedule, n_layer, d_ff, start, end)
     inner = fix_up(ideal[1:-1], inner_budget, low, high, multiple)
     return [first, *sorted(inner, reverse=first > last), last]  # sorting only settles ties
@@ -108,8 +110,8 @@ class UserError(ValueError):
 
 
 def check_grid(n_layer: int, d_ff: int, multiple: int, multipliers: Sequence[float] = ()) -> None:
-    if min(n_layer, d_ff, multiple) < 1:
-        raise UserError("the number of layers, d_ff and the multiple must each be at least 1")
+    if not (1 <= n_layer <= 1024 and 1 <= d_ff <= 2**17 and multiple >= 1):
+        raise UserError("--layers goes from 1 to 1,024, --d-ff to 131,072, and --multiple from 1")
     if d_ff % multiple:
         above = math.ceil(d_ff / multiple) * multiple
         raise UserError(f"d_ff {d_ff} is not a multiple of {multiple}: {above} is")
@@ -119,6 +121,12 @@ def check_grid(n_layer: int, d_ff: int, multiple: int, multipliers: Sequence[flo
                 f"a layer cannot be {multiplier:g} x {d_ff} wide: use multipliers from "
                 f"{multiple / d_ff:.3g} up that average about 1, such as 1.5 and 0.5"
             )
+
+
+def check_falls(schedule: str) -> None:
+    values = [SCHEDULES[schedule](i / 1000) for i in range(1001)]
+    if not all(later <= earlier + 1e-9 for earlier, later in itertools.pairwise(values)):
+        raise UserError(f"{schedule} rises somewhere, but a taper is monotone (2.3): use --widths")
 
 
 def possible_ends(n_layer: int, d_ff: int, first: int, multiple: int) -> str:
@@ -145,6 +153,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--start", type=float, help="first layer's width / d_ff (2 - end, or 1.5)")
     add("--end", type=float, help="last layer's width / d_ff (2 - start)")
     add("--groups", type=float, nargs="+", help="multipliers of equal groups, e.g. 1.5 1 0.5")
+    add("--widths", type=int, nargs="+", help="any profile: the width of each layer")
     add("--layers", type=int, help="number of blocks")
     add("--d-ff", type=int, help="mean MLP width")
     add("--multiple", type=int, help="every width is a multiple of this (16)")
@@ -155,9 +164,15 @@ def from_flags(args: Any) -> Profile:
     has_ends = args.start is not None or args.end is not None
     name = args.taper or ("cosine" if has_ends else "uniform")
     note = ""
-    if args.groups:
-        if args.taper or has_ends:
-            raise UserError("--groups sets every width: leave out --taper, --start and --end")
+    if bool(args.taper or has_ends) + bool(args.groups) + bool(args.widths) > 1:
+        raise UserError("give only one of --widths, --groups, and --taper with its ends")
+    if args.widths:
+        name, result = "widths", list(args.widths)
+        check_grid(args.layers, args.d_ff, 1)
+        if len(result) != args.layers or not all(1 <= width <= 2**20 for width in result):
+            raise UserError(f"--widths needs {args.layers} widths, each from 1 to 1,048,576")
+        note = f"; {sum(result) / (args.layers * args.d_ff) - 1:+.1%} against uniform"
+    elif args.groups:
         name, result = "groups", group_widths(args.groups, args.layers, args.d_ff, args.multiple)
     else:
         result = widths(name, args.layers, args.d_ff, args.start, args.end, args.multiple)
@@ -184,8 +199,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, allow_abbrev=False)
     parser.description = "Show a width profile."
     add_flags(parser)
-    parser.set_defaults(layers=12, d_ff=2048, multiple=16)
+    parser.set_defaults(d_ff=2048, multiple=16)
     args = parser.parse_args()
+    if args.layers is None:
+        args.layers = len(args.widths) if args.widths else 12
     try:
         print(chart(from_flags(args), args.d_ff))
     except UserError as error:

@@ -89,6 +89,12 @@ def test_an_impossible_request_says_what_is_possible(request_, advice):
         request_()
 
 
+def test_a_schedule_that_is_not_monotone_is_refused(monkeypatch):
+    monkeypatch.setitem(taper.SCHEDULES, "bump", lambda x: 1 - x + 2 * x * (1 - x))
+    with pytest.raises(ValueError, match="monotone"):
+        taper.widths("bump", 12, 2048)
+
+
 @pytest.mark.parametrize("mixer", model.MIXERS)
 def test_twins_have_equal_parameters_and_flops(mixer):
     def cost(widths):

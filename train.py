@@ -21,14 +21,17 @@ from torch import Tensor, nn
 
 import prepare_data
 from model import GPT, count_parameters
+from tapered_lm.batching import Subject
 from tapered_lm.checkpoints import Checkpoint, trained_model
 from tapered_lm.console import command, say
 from tapered_lm.machine import average_across_processes, choose_machine, share, torch_set_up
+from tapered_lm.messages import next_steps
 from tapered_lm.run_folders import settings_and_checkpoint
-from tapered_lm.runs import Trainer, recording
+from tapered_lm.runs import recording
 from tapered_lm.sampling import show_sample
 from tapered_lm.settings import Settings, as_flags, read_flags
 from tapered_lm.tokens import TokenFolder, open_tokens
+from tapered_lm.trainer import Trainer
 
 # Section 3.1 gives the batch, context, rate, vocabulary and token counts (30B, 50B and 100B).
 # OURS: the corpus and the model dimensions, which we do not know.
@@ -121,16 +124,19 @@ def loop(trainer: Trainer, steps: range, log: Callable[..., None]) -> None:
             loss += part_loss.detach()
         average_across_processes(loss, gpt)
 
-        # OURS: clip the gradient's norm to 1. In fp16 it is still multiplied by the scale.
-        nn.utils.clip_grad_norm_(gpt.parameters(), scaler.get_scale(), foreach=not loss.is_mps)
-
+        # OURS: clip the gradient's norm to 1.
         for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            scaler.step(optimizer)
+            scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(gpt.parameters(), 1.0, foreach=not loss.is_mps)
+
+        if not scaler.is_enabled() or norm.isfinite():  # in fp16, an overflow skips the step
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = lr
+                optimizer.step()
         scaler.update()
 
-        log(step + 1, loss, lr)  # now and then, this prints a line or saves a checkpoint
+        log(step + 1, loss, lr, norm)  # now and then, this prints, validates or saves
 
 
 # ---- A run, from its flags to its result
@@ -153,14 +159,15 @@ def set_up(settings: Settings, data: TokenFolder, checkpoint: Checkpoint | None 
 def train(argv: Sequence[str]) -> dict[str, Any]:
     began, given = time.perf_counter(), read_flags(argv, PRESETS)
     with settings_and_checkpoint(given, PRESETS) as (settings, checkpoint), torch_set_up(settings):
-        data = open_tokens(settings, prepare_data.prepare)  # tokenised on first use
+        data = open_tokens(settings, prepare_data.prepare, checkpoint)  # tokenised on first use
         trainer = set_up(settings, data, checkpoint)
         with recording(trainer, checkpoint, began) as record:
             loop(trainer, record.steps_left, record.log)
             result = record.finish()  # the mean of -log p on the validation tokens
     say("A sample:")
     bpe = prepare_data.tokenizer(data.vocabulary)
-    show_sample(trainer.gpt, bpe, "\n", settings.context, trainer.machine.device)
+    show_sample(Subject(trainer.gpt.eval(), bpe, settings.context, trainer.machine.device), "\n")
+    next_steps(trainer, record.folder, PRESETS)
     return result
 
 
@@ -169,7 +176,7 @@ def run(**flags: Any) -> dict[str, Any]:
     return train(as_flags(flags))
 
 
-@command(memory_flag="--micro-batch, which does not change the result")
+@command(memory_flag="--micro-batch, which changes only rounding, or else --context")
 def main(argv: Sequence[str] | None = None) -> None:
     train(sys.argv[1:] if argv is None else argv)
 

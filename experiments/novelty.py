@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import eval as evaluation
-from experiments.figures import pyplot
+from tapered_lm import figures
 from tapered_lm.console import Parser, between, command, say
 from tapered_lm.files import write_json
 from tapered_lm.machine import pick_device
+from tapered_lm.records import documents
 from tapered_lm.task_files import locate
-from tapered_lm.text import read_text
+from tapered_lm.text import beginning
 
 
 @torch.no_grad()
@@ -58,19 +59,20 @@ def measure(subject: evaluation.Subject, text: str, n_tokens: int) -> dict[str, 
 
 
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
-    figure, axes = pyplot().subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    if not (axes := figures.panels(2, 10, 3.8, sharey=True)):
+        return
     for axis, name, update in zip(axes, ["block", "mlp"], ["Block's", "MLP's"], strict=True):
         for label, result in results.items():
             mean, std = (np.array(result[key][1:-1]) for key in (name, f"{name}_std"))
             depth = np.linspace(0, 1, len(result[name]))[1:-1]
             r = result[f"r_{name}"]
-            label = label.replace("$", r"\$") + ("" if r is None else f" (r = {r:.2f})")
+            label = figures.plain(label) + ("" if r is None else f" (r = {r:.2f})")
             axis.plot(depth, mean, "o-", markersize=3, label=label)
             axis.fill_between(depth, mean - std, mean + std, alpha=0.12)
         axis.set(title=f"{update} update", xlabel="relative depth (first and last layer left out)")
         axis.legend(frameon=False, fontsize=8)
     axes[0].set_ylabel("cosine with the block's input\n(mean and deviation over tokens)")
-    figure.savefig(path, dpi=110)
+    figures.save(axes, path)
 
 
 @command(memory_flag="--tokens")
@@ -80,28 +82,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("runs", nargs="*", default=["gpt2"], help="run folders or GPT-2 sizes (default: gpt2)")
     add("--data-dir", type=Path, help="as for eval.py (default: download WikiText)")
     add("--text", type=Path, help="measure on this file, not on WikiText-2's test set")
-    add("--tokens", type=between(1, 10**7), default=2048, help="default: 2048")
+    add("--tokens", type=between(1, 10**6), default=2048, help="default: 2048")
     add("--json", type=Path, help="write the figures to this file too")
     add("--figure", type=Path, default="runs/novelty.png", help="default: runs/novelty.png")
     add("--device", help="default: cuda, mps or cpu, whichever is there")
     args = parser.parse_args(argv)
     wikitext = evaluation.TASKS["wikitext"].files[0]  # OURS: we do not know the paper's split
-    text = read_text(args.text or locate(wikitext, 0, args.data_dir))
+    source = documents(args.text or locate(wikitext, 0, args.data_dir))
+    text = beginning(source, 16 * args.tokens + 1000)  # few tokens are as long as 16 characters
     device, results = pick_device(args.device), {}
     for name in args.runs:
         result = results[name] = measure(evaluation.load(name, device), text, args.tokens)
         say(f"{name}, {result['tokens']} tokens\nlayer  block           mlp")
         for i in range(len(result["mlp"])):
             cells = (f"{result[k][i]:+.4f} +-{result[k + '_std'][i]:.3f}" for k in ("block", "mlp"))
-            print(f"{i:5} ", *cells)
+            say(f"{i:5}  {' '.join(cells)}")
         rs = (result["r_block"], result["r_mlp"])
-        print("    r ", *("undefined".ljust(15) if r is None else f"{r:<+15.3f}" for r in rs))
+        say(
+            "    r  " + " ".join("undefined".ljust(15) if r is None else f"{r:<+15.3f}" for r in rs)
+        )
     if args.json:
         write_json(args.json, results)
-    args.figure.parent.mkdir(parents=True, exist_ok=True)
-    if pyplot():
-        draw(results, args.figure)
-        say(f"figure: {args.figure}")
+    draw(results, args.figure)
 
 
 if __name__ == "__main__":

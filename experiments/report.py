@@ -3,128 +3,170 @@
 python -m experiments.report docs/results.csv headline groups --figure results.png
 """
 
-import csv
-import io
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from experiments.figures import pyplot
+from experiments.intervals import holm, interval, p_value, seeds_to_settle
+from experiments.results import Row, read_rows
 from taper import UserError
+from tapered_lm import figures
 from tapered_lm.console import Parser, command, padded, say
-from tapered_lm.text import read_text
-
-COLUMNS = ["experiment", "arm", "seed", "baseline", "val_loss", "paper", "tokens_per_s"]
-COLUMNS += ["widths", "data_hash", "code", "command"]  # what reproduces a row
-Row = dict[str, str]
-UNIFORM_STYLE = dict(linestyle="--", color="black")
-
-
-def t_critical(dof: int) -> float:
-    """The t within which Student's distribution has 95% of its mass."""
-    # With t = sqrt(dof) tan(x), the density is proportional to cos(x)^(dof - 1).
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (dof - 1))
-    return math.sqrt(dof) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-
-
-def interval(differences: Sequence[float]) -> tuple[float, float]:
-    """The mean, and the half-width of its 95% interval: t s / sqrt(n). One pair says nothing."""
-    n = len(differences)
-    if n < 2:
-        return differences[0] if n else math.nan, math.inf
-    return float(np.mean(differences)), t_critical(n - 1) * np.std(differences, ddof=1) / n**0.5
 
 
 class Summary(NamedTuple):
-    row: Row  # the arm's first
-    seeds: int
-    loss: float
-    difference: float
-    margin: float
+    rows: list[Row]  # the arm's, one for each seed
+    pairs: list[float]  # its loss minus its baseline's, for the seeds that both have
     verdict: str
-    tokens_per_s: float
+    seeds_to_settle: float | None = None
+
+    @property
+    def row(self) -> Row:
+        return self.rows[0]
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.row["arm"] == self.row["baseline"]
+
+    @property
+    def paper(self) -> float:
+        """The paper's figure, if it is in our unit: Table 1's are nats a subword."""
+        vocab = self.row["vocab"] or "".join(re.findall(r"--vocab (\d+)", self.row["command"])[-1:])
+        comparable = int(vocab or 257) > 257 and self.row["baseline"] == "uniform"
+        return float(self.row["paper"]) if self.row["paper"] and comparable else math.nan
+
+
+def check_comparable(rows: list[Row], by_arm: dict[str, list[Row]]) -> None:
+    groups = [(rows, "data_hash"), (rows, "code")]
+    groups += [(mine, column) for mine in by_arm.values() for column in ("widths", "baseline")]
+    for group, column in groups:
+        if len(values := {row.get(column) for row in group} - {"", None}) > 1:
+            raise UserError(
+                f"rows of {rows[0]['experiment']} that would be compared differ in {column} "
+                f"({', '.join(sorted(map(str, values)))}): give each kind its own experiment name"
+            )
 
 
 def summarise(rows: list[Row]) -> list[Summary]:
+    by_arm: dict[str, list[Row]] = {}
+    for row in rows:
+        by_arm.setdefault(row["arm"], []).append(row)
+    check_comparable(rows, by_arm)
     loss = {(row["arm"], row["seed"]): float(row["val_loss"]) for row in rows}
+    pairs: dict[str, list[float]] = {r["arm"]: [] for r in rows if r["arm"] != r["baseline"]}
+    for row in rows:
+        if row["arm"] in pairs and (twin := (row["baseline"], row["seed"])) in loss:
+            pairs[row["arm"]].append(float(row["val_loss"]) - loss[twin])
+    corrected = dict(zip(pairs, holm([p_value(x) for x in pairs.values()]), strict=True))
     summaries = []
-    for arm in dict.fromkeys(row["arm"] for row in rows):
-        mine = [row for row in rows if row["arm"] == arm]
-        baseline, seeds = mine[0]["baseline"], [row["seed"] for row in mine]
-        pairs = [loss[arm, s] - loss[baseline, s] for s in seeds if (baseline, s) in loss]
-        difference, margin = interval(pairs)  # NaN if any seed diverged: none is dropped
-        if diverged := [seed for seed in seeds if math.isnan(loss[arm, seed])]:
+    for arm, mine in by_arm.items():
+        difference, margin = interval(pairs.get(arm, []))  # NaN if any diverged: none is dropped
+        settle = None
+        if diverged := [row["seed"] for row in mine if math.isnan(float(row["val_loss"]))]:
             verdict = f"DIVERGED with seed {', '.join(diverged)}"
-        elif arm == baseline:
+        elif arm not in pairs:
             verdict = "baseline"
         elif math.isnan(difference):
             verdict = "its baseline diverged or is missing"
-        elif abs(difference) <= margin:
-            verdict = "inconclusive"
-        else:
+        elif corrected[arm] < 0.05:
             verdict = "better" if difference < 0 else "worse"
-        mean = float(np.mean([loss[arm, seed] for seed in seeds]))
-        speed = float(np.mean([float(row["tokens_per_s"]) for row in mine]))
-        summaries.append(Summary(mine[0], len(mine), mean, difference, margin, verdict, speed))
+        else:
+            verdict = "inconclusive" + (" (Holm)" if abs(difference) > margin else "")
+            settle = seeds_to_settle(pairs[arm], len(pairs)) if len(pairs[arm]) > 1 else None
+        summaries.append(Summary(mine, pairs.get(arm, []), verdict, settle))
     return summaries
 
 
+def mean_of(rows: list[Row], column: str) -> float:
+    return float(np.mean([float(row[column] or "nan") for row in rows]))
+
+
+def size_of(row: Row) -> tuple[str, int]:
+    """Files from the first release have the widths, but no count of parameters."""
+    if row["params"]:
+        return "parameters", int(row["params"])
+    return "MLP width", sum(map(int, re.findall(r"\d+", row["widths"])))
+
+
+def cells_of(s: Summary, baseline: Row | None) -> dict[str, str]:
+    difference, margin = interval(s.pairs)
+    seeds, speed = len(s.rows if s.is_baseline else s.pairs), mean_of(s.rows, "tokens_per_s")
+    cells = {"arm": s.row["arm"], "seeds": str(seeds), "loss": f"{mean_of(s.rows, 'val_loss'):.4f}"}
+    cells["difference"] = "" if s.is_baseline else f"{difference:+.4f}"
+    known = math.isfinite(margin)
+    cells["95% interval"] = f"{difference - margin:+.4f} to {difference + margin:+.4f}" * known
+    cells["verdict"], settle = s.verdict, s.seeds_to_settle
+    cells["seeds to settle"] = "" if not settle else f"{settle}" if settle <= 1000 else "over 1,000"
+    (unit, ours), (other_unit, theirs) = size_of(s.row), size_of(baseline or s.row)
+    differs = unit == other_unit and 0 != ours != theirs != 0
+    cells["size"] = f"{ours / theirs - 1:+.2%} {unit}" if differs else ""
+    cells["paper"] = "" if math.isnan(s.paper) else f"{s.paper:+.3f}"
+    cells["tokens/s"] = "" if math.isnan(speed) else f"{speed:,.0f}"
+    return cells
+
+
 def table(summaries: list[Summary]) -> str:
-    lines = [
-        ["arm", "seeds", "loss", "minus uniform", "95% interval", "verdict", "paper", "tokens/s"]
-    ]
-    for s in summaries:
-        low, high = s.difference - s.margin, s.difference + s.margin
-        paired = [f"{s.difference:+.4f}", f"{low:+.4f} to {high:+.4f}"]
-        paired = ["", ""] if s.row["arm"] == s.row["baseline"] else paired
-        paper = s.row["paper"] and f"{float(s.row['paper']):+.3f}"
-        cells = [str(s.seeds), f"{s.loss:.4f}", *paired, s.verdict, paper, f"{s.tokens_per_s:,.0f}"]
-        lines.append([s.row["arm"], *cells])
-    lines = padded(lines)
+    """In Markdown, without the columns that would be empty."""
+    first_rows = {s.row["arm"]: s.row for s in summaries}
+    rows = [cells_of(s, first_rows.get(s.row["baseline"])) for s in summaries]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    cells = [[" ".join(row[t].replace("|", r"\|").split()) for t in titles] for row in rows]
+    lines = padded([titles, *cells])
     lines.insert(1, ["-" * len(title) for title in lines[0]])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def draw(summaries: list[Summary], path: Path) -> None:
-    """Each arm's widths, beside its difference from uniform."""
-    compared = [s for s in summaries if s.row["arm"] != s.row["baseline"]]
-    size = 10, max(3.4, 1 + 0.3 * len(compared))
-    figure, (left, right) = pyplot().subplots(1, 2, figsize=size, layout="constrained")
-    profiles = list(dict.fromkeys(s.row["widths"] for s in compared))
-    few, spectrum = pyplot().get_cmap("tab10"), pyplot().get_cmap("turbo", len(profiles))
-    colours = {p: (few if len(profiles) < 8 else spectrum)(i) for i, p in enumerate(profiles)}
+    """Each arm's widths, beside its difference from its baseline."""
+    compared = [s for s in summaries if not s.is_baseline]
+    if not compared or not (axes := figures.panels(2, 10, max(3.4, 1 + 0.3 * len(compared)))):
+        return
+    left, right = axes
+    profiles = dict.fromkeys(s.row["widths"] for s in compared)
+    colours = {profile: f"C{i}" for i, profile in enumerate(profiles)}
     for profile in dict.fromkeys(s.row["widths"] for s in summaries):
-        style = dict(marker=".", color=colours[profile]) if profile in colours else UNIFORM_STYLE
-        left.plot([int(width) for width in profile.split()], **style)
-    left.set(xlabel="layer", ylabel="MLP width", title="Equal budgets (dashed: uniform)", ylim=0)
+        style = (
+            dict(marker=".", color=colours[profile])
+            if profile in colours
+            else dict(color="k", linestyle="--")
+        )
+        left.plot([int(width) for width in re.findall(r"\d+", profile)], **style)
+    left.set(xlabel="layer", ylabel="MLP width", title="Widths (dashed: baseline)", ylim=0)
     labels, several = [], len({s.row["experiment"] for s in compared}) > 1
     for y, s in enumerate(compared):
-        margin = s.margin if math.isfinite(s.margin) else 0
-        colour = colours[s.row["widths"]]
-        right.errorbar(s.difference, y, xerr=margin, fmt="o", capsize=3, color=colour)
+        (difference, margin), colour = interval(s.pairs), colours[s.row["widths"]]
+        margin = margin if math.isfinite(margin) else 0
+        right.errorbar(difference, y, xerr=margin, fmt="o", capsize=3, color=colour)
         prefix = f"{s.row['experiment']}: " if several else ""
-        labels.append(f"{prefix}{s.row['arm']} (n = {s.seeds})")
-    paper = [float(s.row["paper"] or "nan") for s in compared]
-    right.plot(paper, range(len(paper)), "kx", label="the paper (we know of no intervals)")
+        labels.append(figures.plain(f"{prefix}{s.row['arm']} (n = {len(s.pairs)})"))
+    if any(math.isfinite(s.paper) for s in compared):
+        right.plot([s.paper for s in compared], range(len(compared)), "kx", label="the paper")
+        right.figure.legend(frameon=False, loc="outside lower right")
     right.locator_params(axis="x", nbins=5)
     right.axvline(0, color="grey", linewidth=1)
     right.set_yticks(range(len(labels)), labels)
-    right.set(xlabel="validation loss minus uniform's (nats)", ylim=(len(labels) - 0.5, -0.5))
+    right.set(xlabel="validation loss minus the baseline's (nats)", ylim=(len(labels) - 0.5, -0.5))
     right.set_title("Paired differences, 95% intervals")
-    figure.legend(frameon=False, loc="outside lower right")
-    figure.savefig(path, dpi=110)
+    figures.save(axes, path)
 
 
-def read_rows(path: Path) -> list[Row]:
-    reader = csv.DictReader(io.StringIO(read_text(path)))
-    rows = list(reader)
-    if reader.fieldnames != COLUMNS or any(None in [*row, *row.values()] for row in rows):
-        raise UserError(f"{path} is not a sweep's CSV, whose columns are {','.join(COLUMNS)}")
-    return rows
+def report(rows: list[Row], names: Sequence[str], figure: Path | None) -> None:
+    everything = []
+    for name in names:
+        summaries = summarise([row for row in rows if row["experiment"] == name])
+        say(f"\n{name}\n\n{table(summaries)}\n")
+        for s in summaries:
+            if folders := [f"{row['seed']} {row['run']}" for row in s.rows if row["run"]]:
+                say(f"{s.row['arm']}, by seed: {', '.join(folders)}")
+        everything += summaries
+    if any(s.seeds_to_settle for s in everything):
+        say("\nTo settle an open arm, fix the number first and use new seeds (--first-seed).")
+    if figure:
+        draw(everything, figure)
 
 
 @command()
@@ -134,17 +176,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("experiments", nargs="*", help="default: all in the file")
     parser.add_argument("--figure", type=Path, help="draw them all in this file")
     args = parser.parse_args(argv)
-    rows, everything = read_rows(args.csv), []
-    for name in args.experiments or dict.fromkeys(row["experiment"] for row in rows):
-        summaries = summarise([row for row in rows if row["experiment"] == name])
-        if not summaries:
-            raise UserError(f"{args.csv} has no experiment {name}")
-        say(f"\n{name}\n\n{table(summaries)}")
-        everything += summaries
-    if args.figure and pyplot():
-        args.figure.parent.mkdir(parents=True, exist_ok=True)
-        draw(everything, args.figure)
-        say(f"\nrows: {args.csv}, figure: {args.figure}")
+    rows = read_rows(args.csv)
+    names = list(dict.fromkeys(row["experiment"] for row in rows))
+    if not rows:
+        raise UserError(f"{args.csv} has no rows")
+    if unknown := [name for name in args.experiments if name not in names]:
+        raise UserError(f"{args.csv} has no experiment {unknown[0]}, only {', '.join(names)}")
+    report(rows, args.experiments or names, args.figure)
 
 
 if __name__ == "__main__":

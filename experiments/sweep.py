@@ -1,23 +1,20 @@
-"""The paper's experiments, with error bars. Flags that are not listed here go to train.py.
+"""Experiments with error bars: the paper's, or your own. Flags not listed here go to train.py.
 
-    python -m experiments.sweep groups --seeds 3 --data my_books --vocab 4096
+    python -m experiments.sweep groups --seeds 3 --data books --vocab 4096
+    python -m experiments.sweep custom --arm "adamw=" --arm "muon=--optimizer muon"
 
-Arms are paired: for each seed they share their batches, and every weight that has the same shape.
+Arms are paired: for each seed they share their batches, and the first weights that both have.
 """
 
+import argparse
 import ast
-import contextlib
-import csv
 import hashlib
-import io
-import itertools
 import json
 import math
 import re
 import shlex
-import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,20 +25,29 @@ import prepare_data
 import taper
 import tapered_lm
 import train
-from experiments import report
+from experiments import report, workers
+from experiments.results import read_rows
+from experiments.workers import Job
 from taper import UserError
 from tapered_lm.console import Parser, between, command, say
-from tapered_lm.files import write_whole
-from tapered_lm.machine import pick_device
-from tapered_lm.runs import Diverged
-from tapered_lm.settings import Settings, new_settings, read_flags
+from tapered_lm.corpora import HUGE
+from tapered_lm.machine import pick_device, refuse_too_big
+from tapered_lm.settings import (
+    MACHINE_FLAGS,
+    WIDTH_FLAGS,
+    Settings,
+    Values,
+    flag_of,
+    new_settings,
+    read_flags,
+)
 from tapered_lm.tokens import open_tokens
 
 
 class Arm(NamedTuple):
     name: str
     flags: str
-    paper: float | None = None  # the paper's loss minus its baseline's, in nats
+    paper: float | None = None  # the paper's loss minus its baseline's, in nats a subword
     baseline: str = "uniform"
 
 
@@ -62,15 +68,10 @@ def tapered(schedule: str, start: float) -> Arm:
 
 
 def backbone(mixer: str) -> list[Arm]:
-    # Table 2's WikiText perplexities at 760M, tapered over uniform. These are nats a word.
-    ratios = dict(
-        attention=21.42 / 21.86, gated=19.98 / 20.74, titans=20.77 / 21.58, hope=20.5 / 20.62
-    )
-    paper = math.log(ratios[mixer]) if mixer in ratios else None
     uniform = f"{mixer} uniform"
     return [
         Arm(uniform, f"--mixer {mixer} {UNIFORM.flags}", None, uniform),
-        Arm(f"{mixer} cosine", f"--mixer {mixer} {BEST.flags}", paper, uniform),
+        Arm(f"{mixer} cosine", f"--mixer {mixer} {BEST.flags}", None, uniform),
     ]
 
 
@@ -90,8 +91,12 @@ EXPERIMENTS = {
 }
 
 
+# ---- From arms to runs
+
+
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    """It starts with a letter, or a spreadsheet might take it for a number."""
+    return "h" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:11]
 
 
 def code_hash() -> str:
@@ -101,110 +106,129 @@ def code_hash() -> str:
     return digest([torch.__version__, *(ast.dump(ast.parse(source)) for source in sources)])
 
 
-def parse(argv: list[str]) -> Settings:
-    return new_settings(read_flags(argv, train.PRESETS), train.PRESETS)
+def identity(settings: Settings, *context: str) -> str:
+    """Equal for two runs only if they differ by no more than how their sums are rounded."""
+    left_out = {*WIDTH_FLAGS, *MACHINE_FLAGS, "preset", "data", "multiple", "val_every"} - {"dtype"}
+    values = {name: x for name, x in asdict(settings).items() if name not in left_out}
+    return digest([values, settings.model_config().widths, *context])
 
 
-def identity(args: Settings, data_hash: str, code: str) -> str:
-    """Equal for two runs only if their settings, widths, data and code are."""
-    settings = {
-        k: v for k, v in asdict(args).items() if k not in ("taper", "start", "end", "groups")
-    }
-    machine = str(pick_device(args.device))
-    return digest([settings | {"data": data_hash}, args.model_config().widths, code, machine])
+def custom_arms(texts: list[str]) -> list[Arm]:
+    arms: list[Arm] = []
+    for name, _, flags in (text.partition("=") for text in texts):
+        if not re.fullmatch(r"[^\W_][\w .,+-]*", name := name.strip()) or name in (
+            a.name for a in arms
+        ):
+            raise UserError(
+                f'--arm must be "NAME=FLAGS", with a new name of plain words, not {name!r}'
+            )
+        arms.append(Arm(name, flags, None, arms[0].name if arms else name))
+    if len(arms) < 2:
+        raise UserError('custom needs two or more of --arm "NAME=FLAGS": the first is the baseline')
+    return arms
 
 
-def finish(args: list[str], folder: Path) -> dict[str, Any]:
-    """A run's result: stored, resumed or new. A run that diverged has a loss of NaN."""
-    if (folder / "diverged.txt").exists():
-        return {"val_loss": math.nan, "tokens_per_s": math.nan}
-    if not (folder / "result.json").exists():
-        if (folder / "ckpt.pt").exists():
-            args = [*args, "--resume", str(folder)]
-        torch.compiler.reset()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with (folder.parent / "latest.txt").open("w", encoding="utf-8") as output:
-                with contextlib.redirect_stdout(output):
-                    train.train([*args, "--out", str(folder)])
-        except Diverged as error:
-            (folder / "diverged.txt").write_text(str(error), encoding="utf-8")
-            return finish(args, folder)
-    return json.loads((folder / "result.json").read_bytes())
+def flags_of(arms: list[Arm], common: Values, custom: bool) -> dict[Arm, Values]:
+    try:
+        own = {arm: read_flags(shlex.split(arm.flags), train.PRESETS) for arm in arms}
+    except ValueError as error:
+        raise UserError(f"in an --arm: {error}") from None
+    by_arms = {name for flags in own.values() for name in flags}
+    ours = {"seed", "out", "resume", "init_from"}
+    for name in sorted(common.keys() & (ours if custom else {*ours, *WIDTH_FLAGS, *by_arms})):
+        raise UserError(f"the experiment sets {flag_of(name)} itself")
+    shared = {*ours, "preset", "data", "vocab", "context", "val_tokens", *MACHINE_FLAGS}
+    for name in sorted(by_arms & shared - {"dtype", "micro_batch"}):
+        raise UserError(f"no arm can set {flag_of(name)}: all must be measured alike")
+    return {arm: common | flags for arm, flags in own.items()}
 
 
-def add_row(path: Path, row: report.Row) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, report.COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows([*(report.read_rows(path) if path.exists() else []), row])
-    write_whole(path, [text.getvalue().encode()])
+def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
+    """Add the experiment's missing rows to the CSV. Returns the name that they go under."""
+    flags = flags_of(arms, common, args.experiment == "custom")
+    settings = {arm: new_settings(flags[arm], train.PRESETS) for arm in arms}
+    rows = read_rows(args.csv) if args.csv.exists() else []
+    longest = max(settings.values(), key=lambda s: s.steps * s.batch_tokens)
+    refuse_too_big(
+        max(model.count_parameters(s.model_config()) for s in settings.values()), longest.device
+    )
+    data = open_tokens(longest, prepare_data.prepare)
+    settings = {arm: replace(s, vocab=data.vocab_size) for arm, s in settings.items()}
+    sizes = {arm: model.count_parameters(s.model_config()) for arm, s in settings.items()}
+    code = code_hash()
+    context = data.hash, code, pick_device(longest.device).type
+    set_up = [args.first_seed, *((arm.name, identity(settings[arm], *context)) for arm in arms)]
+    name = args.label or f"{args.experiment}-{digest(set_up)[1:7]}"
 
+    largest = max(arms, key=sizes.__getitem__)
+    plan = settings[largest], sizes[largest]
+    devices = workers.worker_devices(*plan, args.jobs, args.seeds * len(arms))
+    machine = workers.fix_machine(args.out / f"{name}.json", *plan, len(devices), args.seeds)
+    if not args.jobs and context[-1] == "cpu":  # as many as suit the threads that were fixed
+        devices = devices[: max(1, workers.cores() // (machine | common)["threads"])]
 
-def sweep(
-    experiment: str, label: str | None, seeds: int, flags: list[str], runs: Path, path: Path
-) -> str:
-    """Add the experiment's missing rows to the CSV at `path`. Returns the name they go under."""
-    base, arms = parse(flags), EXPERIMENTS[experiment]
-    data = open_tokens(base, prepare_data.prepare)
-    data_hash, code, jobs = data.hash, code_hash(), []
-    widths = {arm: taper.from_flags(parse(flags + arm.flags.split())).widths for arm in arms}
-    name = label or f"{experiment}-{digest([flags, [*widths.values()], data_hash, code])[:6]}"
-    rows = report.read_rows(path) if path.exists() else []
-    stored = {(row["arm"], row["seed"]): row for row in rows if row["experiment"] == name}
+    def job(arm: Arm, seed: int) -> Job:
+        given: Values = machine | flags[arm] | {"seed": seed}
+        if longest.data in HUGE:  # by name, a shorter arm would fetch less of it
+            given["data"] = str(data.path)
+        folder = args.out / identity(
+            replace(settings[arm], seed=seed, dtype=given["dtype"]), *context
+        )
+        row = dict(experiment=name, arm=arm.name, seed=str(seed), baseline=arm.baseline, code=code)
+        row |= dict(data_hash=data.hash, params=str(sizes[arm]), vocab=str(data.vocab_size))
+        row["paper"] = "" if arm.paper is None or data.vocab_size == 257 else f"{arm.paper:.4f}"
+        row["widths"] = " ".join(map(str, settings[arm].model_config().widths))
+        row["run"] = re.sub(r"^(?=[^\w/.])", "./", folder.as_posix())  # no formula in a spreadsheet
+        return Job(row, given, str(data.path))
+
+    by_name = {arm.name: arm for arm in arms}
+    for old in (row for row in rows if row["experiment"] == name):
+        new = job(by_name[old["arm"]], int(old["seed"])).row if old["arm"] in by_name else old
+        same_run = (Path(new["run"]).name, new["baseline"]) == (
+            Path(old["run"]).name,
+            old["baseline"],
+        )
+        if old["code"] != code or not same_run:
+            raise UserError(f"{args.csv} has {name} with other flags, data or code: change --label")
+
     # Seed by seed, so that an unfinished sweep is still paired.
-    for seed, arm in itertools.product(map(str, range(seeds)), arms):
-        argv = [*flags, *arm.flags.split(), "--seed", seed]
-        args = [*argv, "--data", str(data.path), "--vocab", str(data.vocab_size)]
-        row = dict(experiment=name, arm=arm.name, seed=seed, baseline=arm.baseline, code=code)
-        row |= dict(paper="" if arm.paper is None else f"{arm.paper:.4f}", data_hash=data_hash)
-        row["widths"] = " ".join(map(str, widths[arm]))
-        row["command"] = shlex.join(["python", "train.py", *argv])
-        old = stored.get((arm.name, seed))
-        if old is None:
-            jobs.append((args, runs / identity(parse(args), data_hash, code), row))
-        elif any(old[key] != value for key, value in row.items()):
-            raise UserError(f"{path} has {name} with other flags, data or code: change --label")
-
-    new = [folder for _, folder, _ in jobs if not (folder / "result.json").exists()]
-    say(f"{name}: {seeds * len(arms)} runs, {len(new)} of them still to train")
-    say(f"the current run's output is in {runs / 'latest.txt'}")
-    began = time.monotonic()
-    for args, folder, row in jobs:
-        result = finish(args, folder)
-        row["val_loss"] = f"{result['val_loss']:.5f}"
-        row["tokens_per_s"] = f"{result['tokens_per_s']:.0f}"
-        add_row(path, row)
-        loss = "DIVERGED" if math.isnan(result["val_loss"]) else row["val_loss"]
-        line = f"{row['arm']}, seed {row['seed']}: {loss} in {folder.name}"
-        if folder in new:
-            done = new.index(folder) + 1
-            minutes = (time.monotonic() - began) / done * (len(new) - done) / 60
-            line += f" ({done}/{len(new)}, {minutes:.0f} min left)"
-        say(line)
+    jobs = [job(arm, args.first_seed + i) for i in range(args.seeds) for arm in arms]
+    left = workers.missing(jobs, args.csv)
+    new_runs = sum(not Path(job.row["run"], "result.json").exists() for job in left)
+    devices = devices[: max(1, new_runs)]
+    say(f"{name}: {len(jobs)} runs, {new_runs} of them still to train, {len(devices)} at a time")
+    say(f"each run's output is in a .log file in {args.out}, and its row goes to {args.csv}")
+    with workers.helpers(jobs, args.csv, devices[1:]):
+        workers.work(jobs, args.csv, devices[0], to_the_end=True)
     return name
 
 
-@command(memory_flag="--micro-batch")
+@command(memory_flag="--jobs or --micro-batch")
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("Run an experiment over paired seeds. Other flags go to train.py.")
     add = parser.add_argument
-    add("experiment", choices=EXPERIMENTS)
-    add("--seeds", type=between(1, 1000), default=3, help="seeds 0 to N - 1 (default: 3)")
+    add("experiment", choices=[*EXPERIMENTS, "custom"])
+    add(
+        "--arm", action="append", metavar="NAME=FLAGS", help="for custom; the first is the baseline"
+    )
+    add("--seeds", type=between(1, 1000), default=3, help="how many (default: 3)")
+    add("--first-seed", type=between(0, 10**9), default=0, help="default: 0")
+    add(
+        "--jobs", type=between(1, 1024), help="runs at a time (default: one to a GPU, or to a core)"
+    )
     add("--label", help="the name of these rows (default: the experiment and a hash of its set-up)")
     add("--out", type=Path, default="runs/sweep", help="for runs and figures (default: runs/sweep)")
     add("--csv", type=Path, help="rows are added to this file (default: results.csv under --out)")
     args, flags = parser.parse_known_args(argv)
     if args.label and not re.fullmatch(r"[A-Za-z][\w.-]*", args.label, re.ASCII):
         parser.error("--label must be a letter, then letters, digits, dots, dashes or underscores")
-    given = read_flags(flags, train.PRESETS)
-    ours = ["taper", "start", "end", "groups", "seed", "resume", "out"]
-    for name in [*ours, "mixer"] if args.experiment == "mixers" else ours:
-        if name in given:
-            parser.error(f"the experiment sets --{name} itself")
-    path = args.csv or args.out / "results.csv"
-    name = sweep(args.experiment, args.label, args.seeds, flags, args.out, path)
-    report.main([str(path), name, "--figure", str(args.out / f"{name}.png")])
+    if args.arm and args.experiment != "custom":
+        parser.error(f"{args.experiment} has its own arms: --arm goes with custom")
+    args.csv = args.csv or args.out / "results.csv"
+    arms = EXPERIMENTS.get(args.experiment) or custom_arms(args.arm or [])
+    name = sweep(args, arms, read_flags(flags, train.PRESETS))
+    rows = [row for row in read_rows(args.csv) if int(row["seed"]) >= args.first_seed]
+    report.report(rows, [name], args.out / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,14 @@ class Subject:
     device: torch.device
     run: Row | None = None  # what its checkpoint says besides the weights; None for GPT-2
 
+    @functools.cached_property
+    def row_tokens(self) -> int:
+        """Titans and Hope keep a memory for each row. In a batch, 128 KiB count as a token."""
+        cache: Cache = {}
+        with torch.no_grad():
+            self.net.features(torch.zeros(1, 1, dtype=torch.long, device=self.device), cache)
+        return sum(x.nbytes for state in cache.values() for x in state.get("memory", ())) >> 17
+
 
 class Pass(NamedTuple):
     """One row through the model, and the candidates whose tokens are read off its end."""
@@ -103,23 +111,24 @@ def select_rows(cache: Cache, rows: Tensor) -> Cache:
 
 def read_forks(subject: Subject, forks: list[Fork], budget: int) -> Iterator[tuple[Tensor, ...]]:
     tensor = functools.partial(torch.tensor, device=subject.device)
+    row = subject.row_tokens
     stem = min(fork.stem for fork in forks)
     cache: Cache = {}
     if stem:
         subject.net.features(tensor([fork.passes[0].inputs[:stem] for fork in forks]), cache)
     tails = [(p.inputs[stem:], p.targets, i) for i, fork in enumerate(forks) for p in fork.passes]
     tails.sort(key=lambda tail: -len(tail[0]))
-    for batch in batches(tails, lambda tail: (len(tail[0]), len(tail[0])), budget):
+    for batch in batches(tails, lambda tail: (len(tail[0]), len(tail[0]) + row), budget):
         inputs, targets, stem_rows = zip(*batch, strict=True)
         # Padding goes only on the right, where no causal model sees it, whatever its backbone.
         padded = tensor([tokens + (0,) * (len(inputs[0]) - len(tokens)) for tokens in inputs])
         stems = select_rows(cache, tensor(stem_rows)) if stem else None
         features = subject.net.features(padded, stems)
         scored = [
-            (row, position, token, number)
-            for row in range(len(batch))
-            for number, tokens in targets[row]
-            for position, token in enumerate(tokens, len(inputs[row]) - len(tokens))
+            (i, position, token, number)
+            for i in range(len(batch))
+            for number, tokens in targets[i]
+            for position, token in enumerate(tokens, len(inputs[i]) - len(tokens))
         ]
         rows, positions, wanted, numbers = tensor(scored).T
         yield numbers.cpu(), features[rows, positions], wanted
@@ -131,7 +140,7 @@ def scored_features(
     """In batches, for each scored token: its candidate's number, the features before it, its id."""
     forks = plan(questions)
     advance = progress(label, sum(fork.tokens for fork in forks))
-    for batch in batches(forks, lambda fork: (fork.stem, fork.tokens), budget):
+    for batch in batches(forks, lambda fork: (fork.stem, fork.tokens + subject.row_tokens), budget):
         yield from read_forks(subject, batch, budget)
         advance(sum(fork.tokens for fork in batch))
 
@@ -147,7 +156,7 @@ def greedy_answers(
     answers: dict[int, str] = {}
     advance = progress(label, len(prompts))
     for length, group in by_length.items():
-        rows = max(1, 2 * budget // length)
+        rows = max(1, 2 * budget // (length + 2 * subject.row_tokens))
         for batch in (group[i : i + rows] for i in range(0, len(group), rows)):
             inputs = torch.tensor([tokens for _, tokens in batch], device=subject.device)
             outputs = model.generate(subject.net, inputs, n).tolist()

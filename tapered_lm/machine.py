@@ -6,6 +6,8 @@ import functools
 import math
 import os
 import platform
+import re
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -26,28 +28,50 @@ def pick_device(name: str | None) -> torch.device:
     if name is None:
         found = torch.accelerator.current_accelerator(check_available=True)
         name = found.type if found else "cpu"
+        if not found:
+            explain_unused_gpu()
     try:
         device = torch.device(name)
         if device.type == "cuda":
             device = torch.device("cuda", device.index or int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
-    except Exception:  # torch raises four kinds, depending on the device and on the build
-        raise UserError(f"--device {name} is not available here: try --device cpu") from None
+    except Exception as error:  # torch raises four kinds, depending on the device and the build
+        raise UserError(f"--device {name} failed ({cause_of(error)}): try --device cpu") from None
     if device.type == "cpu":
         reuse_freed_memory()
     return device
 
 
+def cause_of(error: Exception) -> str:
+    if "not compiled with CUDA" in str(error):  # as pip's default on Windows is not
+        return "this torch was built without CUDA; pytorch.org says how to install one that has it"
+    return str(error).strip().partition("\n")[0][:300]
+
+
+@functools.cache
+def explain_unused_gpu() -> None:
+    if shutil.which("nvidia-smi"):
+        try:
+            torch.cuda.init()
+        except Exception as error:
+            say(f"note: using the CPU, though NVIDIA's driver is here: {cause_of(error)}")
+
+
 def reuse_freed_memory() -> None:
     """glibc hands each large freed tensor to the kernel, and faults the next in page by page."""
     if platform.libc_ver()[0] == "glibc":
-        for option in (-3, -1):  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+        mallopt, mmap_threshold, trim_threshold = ctypes.CDLL(None).mallopt, -3, -1
+        # Up to glibc 2.34 the most is 32 MiB. Setting the second alone would freeze it at 128 KiB.
+        if mallopt(mmap_threshold, 1 << 30) or mallopt(mmap_threshold, 1 << 25):
+            mallopt(trim_threshold, 1 << 30)
 
 
 def native_dtype(device: torch.device) -> str:
     """Emulated bf16 is slower than fp32, so ask the hardware and not is_bf16_supported()."""
+    if device.type == "cuda" and torch.version.hip:  # ROCm: its capabilities are not NVIDIA's
+        chip = torch.cuda.get_device_properties(device).gcnArchName
+        return "bf16" if re.match("gfx(908|90a|9[45].|1[12]..)", chip) else "fp16"
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
@@ -62,6 +86,35 @@ def autocast(device: torch.device, dtype: str) -> contextlib.AbstractContextMana
     if dtype == "fp32":
         return contextlib.nullcontext()
     return torch.autocast(device.type, DTYPES[dtype])
+
+
+@contextlib.contextmanager
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """With any dropout that a student has added switched off."""
+    was_training = net.training
+    net.eval()
+    try:
+        yield
+    finally:
+        net.train(was_training)
+
+
+def memory_of(device: torch.device) -> float:
+    """In bytes, where we can ask."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if os.name != "posix":
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def refuse_too_big(parameters: int, device_name: str | None) -> None:
+    needed, there = 16 * parameters, memory_of(pick_device(device_name))  # with gradients and Adam
+    if needed > min(there, 2**40):
+        raise UserError(
+            f"training {parameters:,} parameters takes {needed / 1e9:,.0f} GB, which this machine "
+            "does not have: lower --d-model, --d-ff or --layers"
+        )
 
 
 @dataclass(frozen=True)
@@ -124,6 +177,9 @@ def torch_set_up(settings: Any) -> Iterator[None]:
     device = pick_device(settings.device)
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.enable_grad())
+        if settings.threads not in (None, torch.get_num_threads()):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(settings.threads)
         if device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
             # Or a compiled embedding's gradient is summed in a racing order.
             torch.use_deterministic_algorithms(True)

@@ -33,7 +33,8 @@ def checked_ids(path: Path) -> Tokens:
     first = np.fromfile(path, "<u2", 1 << 16)
     has_header = first[:4].tobytes() == np.array([20240520, 1], "<i4").tobytes()  # llm.c's
     not_gpt2 = UserError(f"{path} is not GPT-2's ids as bare uint16: give --data the text instead")
-    is_wider, is_bytes = not first[1::2].any(), first.max(initial=0) <= 256
+    is_wider = not first[1::2].any()
+    is_bytes = first.max(initial=0) == 256  # a folder of ours that has lost its meta.json
     if path.stat().st_size % 2 or has_header or is_wider or is_bytes:
         raise not_gpt2
     for tokens in read_tokens(path):

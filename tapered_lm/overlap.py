@@ -4,7 +4,10 @@ Each run of 96 bytes of the validation text is hashed. The training text streams
 4th of its runs is looked up, so a shared passage of 99 bytes or more is always found.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tiktoken
@@ -12,7 +15,7 @@ import tiktoken
 from taper import UserError
 from tapered_lm.console import say
 from tapered_lm.text import EOT
-from tapered_lm.tokens import Tokens
+from tapered_lm.tokens import TokenFolder, Tokens, is_token_folder, read_tokens
 
 RUN, STRIDE = 96, 4
 PIECE = 1 << 16  # bytes that are hashed at a time
@@ -29,6 +32,15 @@ def hashes(text: bytes, stride: int) -> np.ndarray:
     h = h[:-n] * ODD[1] + h[n:]  # 16 bytes
     h = h[: -2 * n] * ODD[2] + h[2 * n :]  # 32
     return h[: -8 * n] * ODD[3] + h[4 * n : -4 * n] * ODD[4] + h[8 * n :]  # 96
+
+
+def trained_tokens(runs: Sequence[dict[str, Any]]) -> Tokens:
+    """The training tokens of a checkpoint's lineage, as far as they are still there."""
+    for data_hash, folder in {run["data_hash"]: Path(run["data"]) for run in runs}.items():
+        if is_token_folder(folder) and TokenFolder(folder).hash == data_hash:
+            yield from read_tokens(folder / "train.bin")
+        else:
+            say(f"note: {folder} is gone, so the passages that were trained on there are unknown")
 
 
 class Overlap:
@@ -67,9 +79,9 @@ class Overlap:
                 self.seen[places[self.known[places] == found]] = True
             yield tokens
 
-    def unseen(self, read_on: Iterable[np.ndarray]) -> Tokens:
-        """What is left of the validation tokens, once a watched stream is read to its end."""
-        for _ in read_on:
+    def unseen(self, *streams: Iterable[np.ndarray]) -> Tokens:
+        """What is left of the validation tokens, once these watched streams have ended."""
+        for _ in itertools.chain(*streams):
             pass
         kept = self.val
         if len(seen := self.known[self.seen]):

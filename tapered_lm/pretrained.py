@@ -11,6 +11,15 @@ from model import Cache
 from taper import UserError
 
 
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("this needs the gpt2 extra: pip install transformers") from None
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
 def is_gpt2(name: str) -> bool:
     return name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 
@@ -20,11 +29,7 @@ class GPT2(nn.Module):
 
     def __init__(self, name: str, device: torch.device, dtype: str) -> None:
         super().__init__()
-        try:
-            import transformers
-        except ImportError:
-            raise UserError(f"{name} needs the gpt2 extra: pip install transformers") from None
-        transformers.logging.disable_progress_bar()
+        transformers = import_transformers()
         net: Any = transformers.GPT2Model.from_pretrained(f"openai-community/{name}")
         net.eval().requires_grad_(False).to(device)
         onednn = device.type == "cpu" and dtype == "fp32" and torch.backends.mkldnn.is_available()

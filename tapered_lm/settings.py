@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -40,6 +41,7 @@ class Settings:
     start: float | None = None
     end: float | None = None
     groups: list[float] | None = None
+    widths: list[int] | None = None
     layers: int
     d_ff: int
     multiple: int = 16
@@ -61,11 +63,18 @@ class Settings:
     optimizer: str = flag("Muon is a control", "adamw", choices=["adamw", "muon"])
     seed: int = flag("of the weights and the order of the data", 0, type=between(0, 2**63))
     val_tokens: int = count("most tokens to validate on", 10**12, 2**18)
+    val_every: int | None = flag(
+        "steps between validations, or 0 for none (default: a 20th of the run, and 16 or more)",
+        type=between(0, 10**9),
+        metavar="N",
+    )
+    init_from: str | None = flag("start from this run's weights, on a new schedule", metavar="RUN")
 
     micro_batch: int = count("sequences a pass; lower it to save memory", 2**26, machine=True)
     device: str | None = flag("default: cuda, mps or cpu, whichever is there", machine=True)
     dtype: str | None = flag("default: the fastest that is native", machine=True, choices=DTYPES)
     compile: bool | None = flag("default: if the run repays it", machine=True, action=SWITCH)
+    threads: int | None = count("CPU threads (default: one to a core)", 4096, machine=True)
     out: str | None = flag("a new folder for the run (default: under runs/)", machine=True)
     resume: str | None = flag("continue the run in this folder", machine=True, metavar="RUN")
 
@@ -80,6 +89,15 @@ class Settings:
         """Sequences in a batch."""
         return self.batch_tokens // self.context
 
+    @property
+    def val_interval(self) -> int:
+        return max(16, self.steps // 20) if self.val_every is None else self.val_every
+
+    @property
+    def val_sample(self) -> int:
+        """Tokens in each validation during the run: by default, a 16th of those trained on."""
+        return min(self.val_tokens, max(16, self.steps // 20) * self.batch_tokens // 16)
+
     def model_config(self, vocab: int | None = None) -> Config:
         shared = "mixer", "context", "chunk", "tied", "init", "seed"
         sizes = vocab or self.vocab or 257, self.d_model, self.heads, taper.from_flags(self).widths
@@ -87,6 +105,9 @@ class Settings:
 
 
 MACHINE_FLAGS = {item.name for item in fields(Settings) if item.metadata.get("machine")}
+WIDTH_FLAGS = "taper", "start", "end", "groups", "widths"
+SHAPE_FLAGS = {*WIDTH_FLAGS, "preset", "layers", "d_ff", "multiple", "mixer", "d_model", "heads"}
+SHAPE_FLAGS |= {"context", "chunk", "tied", "init", "vocab"}
 
 
 def flag_of(name: str) -> str:
@@ -126,26 +147,50 @@ def whole_sequences(values: Values) -> Values:
     return values | {"batch_tokens": rows * values["context"]}
 
 
+def defaults(preset: Values, mixer: str) -> Values:
+    values: Values = {item.name: item.default for item in fields(Settings)} | preset
+    if mixer in ("titans", "hope"):  # backward needs their memory as it was at every chunk
+        values["micro_batch"] = max(1, values["micro_batch"] // 2)
+    return values
+
+
 def new_settings(given: Values, presets: Mapping[str, Values]) -> Settings:
     """Flags over a preset."""
-    values = whole_sequences(presets[given.get("preset", "tiny")] | given)
-    if "vocab" not in given and tokens.has_tokens(Path(values["data"])):
+    preset = presets[given.get("preset", "tiny")]
+    values = defaults(preset, (preset | given).get("mixer", ""))
+    if tokens.has_tokens(Path((values | given)["data"])):
         values["vocab"] = None
-    if "micro_batch" not in given and values.get("mixer") in ("titans", "hope"):
-        values["micro_batch"] = max(1, values["micro_batch"] // 2)  # they keep every chunk's memory
-    settings = Settings(**values)
+    if "widths" in given:
+        values["layers"] = len(given["widths"])
+    if given.keys() & WIDTH_FLAGS:  # they replace any profile that the preset has
+        values |= dict.fromkeys(WIDTH_FLAGS)
+    settings = Settings(**whole_sequences(values | given))
     settings.model_config()  # refuse what can be refused before any data is fetched
     return settings
 
 
+def changed(values: Values, given: Values, fixed: Iterable[str], why: str) -> Settings:
+    """Flags over a stored run's settings, some of which must stay."""
+    values = {item.name: values.get(item.name, item.default) for item in fields(Settings)}
+    new = whole_sequences(values | given)
+    for name in sorted(given.keys() & fixed):
+        if new[name] != values[name]:
+            advice = "; to train it further, use --init-from" if name not in SHAPE_FLAGS else ""
+            had = f"the run has {values[name]}{advice}"
+            raise UserError(f"{flag_of(name)} cannot change on {why}: {had}")
+    return Settings(**new)
+
+
 def resumed_settings(given: Values, stored: Values) -> Settings:
-    """A stored run's settings. Only its machine may change, and where its tokens are."""
-    values = {item.name: stored.get(item.name, item.default) for item in fields(Settings)}
+    """Only the machine may change, and where the tokens are."""
     if stored["machine"] != machine_kind(pick_device(given.get("device", stored["device"]))):
-        values |= {"dtype": None, "compile": None}  # to be chosen afresh
-    changed = whole_sequences(values | given)
-    for name in given.keys() - MACHINE_FLAGS - {"data"}:
-        if changed[name] != values[name]:
-            had = f"the run has {values[name]}"
-            raise UserError(f"{flag_of(name)} cannot change on --resume: {had}")
-    return Settings(**changed)
+        stored = stored | {"dtype": None, "compile": None}  # to be chosen afresh
+    if stored.get("threads", 0) > (os.cpu_count() or 1):
+        stored = stored | {"threads": None}
+    return changed(stored, given, given.keys() - MACHINE_FLAGS - {"data"}, "--resume")
+
+
+def continued_settings(given: Values, stored: Values) -> Settings:
+    """--init-from keeps the shape and the tokenizer. The next seed brings new batches."""
+    fresh = dict.fromkeys(MACHINE_FLAGS - {"micro_batch"}) | {"seed": stored["seed"] + 1}
+    return changed(stored | fresh, given, SHAPE_FLAGS, "--init-from")

@@ -1,6 +1,8 @@
 """The evaluation sets' files: finding or downloading them, and reading their rows."""
 
+import contextlib
 import json
+import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +48,27 @@ HUB_ROWS = {
     "arc/ARC-Easy-Test.jsonl": ("allenai/ai2_arc", "ARC-Easy", "test"),
     "arc/ARC-Challenge-Test.jsonl": ("allenai/ai2_arc", "ARC-Challenge", "test"),
 }
+
+
+class Inputs(contextlib.ExitStack):
+    """Reads what the wanted tasks need. A dead host costs its own task, and the exit status."""
+
+    def __init__(self, wanted: Sequence[str]) -> None:
+        super().__init__()
+        self.wanted, self.failed = wanted, dict[str, None]()
+        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.push(self.report)
+
+    def read(self, task: str, reader: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return reader(*args) if task in self.wanted else None
+        except OSError as error:
+            self.failed[task] = None
+            say(f"skipping {task}: {error}")
+
+    def report(self, error: object, *_: object) -> None:
+        if self.failed and not error:
+            raise UserError(f"not scored: {', '.join(self.failed)}")
 
 
 def hub_rows(dataset: str, config: str, split: str, rows: int) -> Iterator[bytes]:

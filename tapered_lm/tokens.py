@@ -1,5 +1,6 @@
 """Token folders, format 1: train.bin and val.bin (bare little-endian uint16), and meta.json."""
 
+import codecs
 import contextlib
 import hashlib
 import json
@@ -16,9 +17,11 @@ from taper import UserError
 from tapered_lm.console import say
 from tapered_lm.corpora import HUGE
 from tapered_lm.files import locked, read_pieces, replacing
+from tapered_lm.text import EOT
 
 FORMAT = 1
 SPLITS = "train", "val"
+MOST_VAL = 5_000_000  # tokens taken from a user's validation files, or from fineweb-edu's
 Tokens = Iterator[np.ndarray]
 
 
@@ -66,6 +69,12 @@ class TokenFolder:
     def size(self, split: str) -> int:
         return self.meta[f"{split}_tokens"]
 
+    def text(self, split: str) -> Iterator[str]:
+        spelling = [token.encode("latin-1") for token in [*self.vocabulary, EOT]]
+        pieces = read_tokens(self.path / f"{split}.bin")
+        spelt = (b"".join(spelling[token] for token in piece.tolist()) for piece in pieces)
+        return codecs.iterdecode(spelt, "utf-8", "replace")
+
     def count_windows(self, split: str, context: int) -> int:
         """A window is context + 1 tokens: the inputs, and one more for the last target."""
         return (self.size(split) - 1) // context
@@ -86,13 +95,16 @@ class TokenFolder:
         return rows.astype(np.int64)
 
 
-def open_tokens(settings: Any, prepare: Callable[..., Path]) -> TokenFolder:
-    """What a run's --data names, prepared on first use."""
+def open_tokens(settings: Any, prepare: Callable[..., Path], checkpoint: Any = None) -> TokenFolder:
+    """What a run's --data names, prepared on first use. It must suit the run's checkpoint."""
+    parents = checkpoint.get("parents", []) if checkpoint else []
     path = Path(settings.data)
     if not is_token_folder(path):
         needed = settings.steps * settings.batch_tokens + 1 if settings.data in HUGE else None
-        path = prepare([settings.data], settings.vocab, max_tokens=needed)
+        path = prepare([settings.data], settings.vocab, max_tokens=needed, parents=parents)
     data = TokenFolder(path)
+    if checkpoint and checkpoint["tokenizer"] != data.vocabulary:
+        raise UserError(f"{path} has another tokenizer than {checkpoint['path']}: give the text")
     if settings.vocab not in (None, data.vocab_size):
         raise UserError(f"{path} has {data.vocab_size} entries, not --vocab {settings.vocab}")
     if min(map(data.size, SPLITS)) <= settings.context:
@@ -139,7 +151,8 @@ def write_folder(out: Path, meta: dict[str, Any], train: Tokens, val: Tokens) ->
             sources = " ".join(meta["sources"])
             raise UserError(f"{sources} is too small to validate on: add more text")
         (partial / "meta.json").write_text(json.dumps(meta, indent=0), encoding="ascii")
-    say(f"{meta['train_tokens']:,} training tokens, {meta['val_tokens']:,} for validation")
+    if "recipe" in meta:  # the others are temporary
+        say(f"{meta['train_tokens']:,} training tokens, {meta['val_tokens']:,} for validation")
 
 
 def read_tokens(path: Path) -> Tokens:

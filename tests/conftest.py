@@ -15,7 +15,7 @@ import eval as evaluation
 import model
 import prepare_data
 import train
-from tapered_lm import corpora, downloads, settings, task_files
+from tapered_lm import corpora, downloads, figures, settings, task_files
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -148,6 +148,13 @@ def gpt2():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_figures(request, monkeypatch):
+    """Drawing would take most of a small run's time."""
+    if "figures" not in request.keywords:
+        monkeypatch.setattr(figures, "panels", lambda *_, **__: [])
 
 
 @pytest.fixture

@@ -4,11 +4,21 @@ import re
 
 import pytest
 import torch
-from conftest import BYTES, CPU, SHARED, needs_download, needs_shared, prose, random_gpt
+from conftest import (
+    BYTES,
+    CPU,
+    SHARED,
+    error_of,
+    needs_download,
+    needs_shared,
+    prose,
+    random_gpt,
+)
 
 import eval as evaluation
 import model
 from eval import Question, Subject
+from experiments import sweep
 from tapered_lm.text import EOT
 
 
@@ -169,3 +179,20 @@ def test_the_prompts_are_rulers():
     four, _ = evaluation.niah_prompt("MQ-NIAH", 1024, BYTES, ["Hay."], random.Random(0))
     assert four.startswith("Some special magic numbers are hidden") and four.endswith("text are")
     assert re.search(r"\nWhat are all the special magic numbers for (\S+, ){3}and \S+ men", four)
+
+
+@pytest.mark.parametrize(
+    "sentence", ["\u5c0f\u732b\u559d\u8336\u3002", "\u0e41\u0e21\u0e27", "no marks "]
+)
+def test_a_needle_goes_to_any_depth_of_a_full_prompt_in_any_script(sentence):
+    hay, depths = (sentence * 999).split(), []
+    for seed in range(20):
+        prompt, (value,) = evaluation.niah_prompt("S-NIAH-2", 2048, BYTES, hay, random.Random(seed))
+        assert 2048 - 128 - 8 < len(prompt.encode()) <= 2048 - 128
+        depths.append(prompt.split("\n")[1].index(value) / len(prompt.split("\n")[1]))
+    assert min(depths) < 0.3 and max(depths) > 0.8
+
+
+def test_absurd_sizes_are_refused():
+    assert "1,048,576" in error_of("a --lengths 1000000000", evaluation.main)
+    assert "1,000" in error_of("headline --seeds 1000000", sweep.main)

@@ -1,6 +1,7 @@
 import pytest
 import slow_mixers
 import torch
+import torch.nn.functional as F
 from conftest import random_gpt
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -173,3 +174,22 @@ def test_a_new_backbone_keeps_the_first_values_that_it_chose(monkeypatch):
     torch.rand(3)  # neither the caller's random numbers nor a wider first MLP changes them
     torch.testing.assert_close(second_mixer([48, 16]).state_dict(), m.state_dict(), rtol=0, atol=0)
     assert not torch.equal(second_mixer([32, 32], seed=1).w1, m.w1)
+
+
+def test_attention_does_not_trust_is_causal_on_mps(monkeypatch):
+    class OnMPS(torch.Tensor):
+        is_mps = True
+
+    def leaky(q, k, v, is_causal=False, attn_mask=None):
+        return fused(q, k, v, attn_mask)
+
+    fused, qkv = F.scaled_dot_product_attention, torch.randn(3, 1, 1, 600, 4)
+    expected = fused(*qkv, is_causal=True)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", leaky)
+    assert torch.allclose(model.attend(*qkv.as_subclass(OnMPS), {}), expected, atol=1e-5)
+
+
+def test_top_k_draws_among_the_k_likeliest():
+    gpt, prompts = random_gpt("attention"), random_tokens(1, 5).expand(300, -1)
+    drawn = model.generate(gpt, prompts, 1, temperature=50, top_k=3)
+    assert set(drawn.flatten().tolist()) == set(gpt(prompts)[0, -1].topk(3).indices.tolist())

@@ -1,8 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import SHARED, needs_download, needs_shared, random_gpt
+from conftest import SHARED, needs_download, needs_shared, prose, random_gpt, write
 
 import model
 from experiments import novelty
@@ -29,3 +30,10 @@ def test_novelty_is_taken_against_the_blocks_raw_input(mixer):
             cosine = (update * h).sum(-1) / update.norm(dim=-1) / h.norm(dim=-1)
             torch.testing.assert_close(got[name][layer], cosine[0])
         h = following
+
+
+@pytest.mark.figures
+def test_only_the_beginning_of_a_long_text_is_read(trained):
+    write("long.txt", prose(50_000).encode() + b"\xff")  # reading it all would fail
+    novelty.main("a --text long.txt --tokens 100 --json n.json".split())
+    assert json.loads(Path("n.json").read_bytes())["a"]["tokens"] == 100

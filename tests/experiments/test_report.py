@@ -1,23 +1,24 @@
 import math
+import re
 
-import numpy as np
 import pytest
+from conftest import ROOT
 
-from experiments import report
-
-
-def test_t_values_match_the_printed_tables():
-    values = [report.t_critical(dof) for dof in (1, 2, 7, 30, 1000)]
-    assert values == pytest.approx([12.706, 4.303, 2.365, 2.042, 1.962], abs=1e-3)
+from experiments import report, results
+from taper import UserError
 
 
-def test_the_interval_covers_the_truth_95_times_in_100(monkeypatch):
-    t = report.t_critical(2)
-    monkeypatch.setattr(report, "t_critical", {2: t}.get)
-    intervals = map(report.interval, np.random.default_rng(0).normal(size=(4000, 3)))
-    assert np.mean([abs(mean) < margin for mean, margin in intervals]) == pytest.approx(
-        0.95, abs=0.01
-    )
+def rows_of(losses):
+    blank = dict.fromkeys(results.COLUMNS, "") | dict(experiment="e", baseline="uniform")
+    return [
+        blank | dict(arm=arm, seed=str(seed), val_loss=str(loss))
+        for arm in losses
+        for seed, loss in enumerate(losses[arm])
+    ]
+
+
+def verdicts(losses):
+    return [summary.verdict for summary in report.summarise(rows_of(losses))]
 
 
 def test_verdicts_come_from_paired_differences_and_no_seed_is_dropped():
@@ -27,10 +28,35 @@ def test_verdicts_come_from_paired_differences_and_no_seed_is_dropped():
         "large but erratic": [3.5, 5.1, 5.7],
         "unstable": [3.0, math.nan, 5.0],
     }
-    table = [
-        dict(arm=arm, seed=str(seed), val_loss=str(loss), baseline="uniform", tokens_per_s="1")
-        for arm in losses
-        for seed, loss in enumerate(losses[arm])
-    ]
-    verdicts = [summary.verdict for summary in report.summarise(table)]
-    assert verdicts == ["baseline", "better", "inconclusive", "DIVERGED with seed 1"]
+    assert verdicts(losses) == ["baseline", "better", "inconclusive", "DIVERGED with seed 1"]
+
+
+def test_a_narrow_win_does_not_survive_more_arms():
+    losses = {"uniform": [4, 4, 4], "narrow": [3.97, 3.96, 3.98 - 0.005]}
+    assert verdicts(losses)[1] == "better"
+    assert verdicts(losses | {str(i): [4, 5, 3] for i in range(3)})[1] == "inconclusive (Holm)"
+
+
+def test_seeds_are_counted_in_pairs():
+    table = report.table(report.summarise(rows_of({"uniform": [4, 4], "other": [3, 3.1, 3.2]})))
+    assert re.search(r"other +\| 2 ", table)
+
+
+@pytest.mark.parametrize("column", ["data_hash", "code", "widths"])
+def test_rows_that_measured_other_things_are_not_compared(column):
+    rows = [row | {column: str(i)} for i, row in enumerate(rows_of({"uniform": [4, 4]}))]
+    with pytest.raises(UserError, match=column):
+        report.summarise(rows)
+
+
+@pytest.mark.parametrize("flags, shown", [("--vocab 4096", True), ("", False)])
+def test_the_papers_figure_stands_only_beside_subwords(flags, shown):
+    rows = [row | {"paper": "-0.12", "command": flags} for row in rows_of({"cosine": [4]})]
+    assert ("-0.120" in report.table(report.summarise(rows))) == shown
+
+
+def test_the_first_releases_results_open_whole(capsys):
+    report.main([str(ROOT / "tests/format1/results.csv")])
+    assert re.search(
+        r"1.5 to 0.5 +\| 8 .* \+0.0055 .* -0.0027 to \+0.0138", capsys.readouterr().out
+    )

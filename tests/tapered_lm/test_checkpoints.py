@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, error_of, run, weights
+from conftest import (
+    ROOT,
+    error_of,
+    run,
+    scores,
+    weights,
+)
 
 import eval as evaluation
 import model
@@ -53,3 +59,14 @@ def test_a_checkpoint_from_another_model_py_is_not_called_damaged(monkeypatch):
     assert re.search("needs the model.py .*gate.weight", error_of("--resume a"))
     monkeypatch.delitem(model.MIXERS, "gated")
     assert re.search("needs the model.py .*no mixer 'gated'", error_of("--resume a"))
+
+
+def test_a_checkpoint_can_tell_that_the_code_computes_something_else(monkeypatch):
+    run("--lr 0.02 --out a")
+    monkeypatch.setattr(
+        model.SwiGLU, "hidden", lambda m, u: m.up(u) * (g := m.gate(u)) * g.sigmoid()
+    )
+    assert scores("a --tasks val")  # the same function, rounded otherwise
+    monkeypatch.setattr(model, "rotate", lambda x, _: x)
+    for flags, main in ("a --tasks val", evaluation.main), ("--resume a", train.main):
+        assert "computes something else" in error_of(flags, main)

@@ -3,15 +3,30 @@ import os
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SMALL, TRAIN, assert_same_run, before_step, ctrl_c, error_of, run, slow
+from conftest import (
+    CPU,
+    ROOT,
+    SMALL,
+    TRAIN,
+    assert_same_run,
+    before_step,
+    ctrl_c,
+    error_of,
+    parse,
+    run,
+    slow,
+)
 
 import model
 import train
+from prepare_data import prepare
 from tapered_lm import checkpoints, machine
+from tapered_lm.tokens import TokenFolder
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
@@ -71,3 +86,51 @@ def test_two_processes_match_one_and_resume():
     assert 0 < checkpoints.load(Path("broken"))["step"] < 100
     subprocess.run([*launch, "--resume", "broken"], check=True, env=env)
     assert_same_run("two", "broken")
+
+
+def test_an_overflow_in_fp16_skips_every_optimizer():
+    settings = parse(f"{SMALL} --dtype fp16 --optimizer muon --init fixed")
+    trainer = train.set_up(settings, TokenFolder(prepare(["corpus.txt"])))
+    before = {name: weight.clone() for name, weight in trainer.gpt.state_dict().items()}
+    trainer.gpt.embed.weight.register_hook(lambda grad: grad + torch.inf)  # AdamW's alone
+    train.loop(trainer, range(1), lambda *_: None)
+    torch.testing.assert_close(trainer.gpt.state_dict(), before, rtol=0, atol=0)
+    assert trainer.scaler.get_scale() == 2**15
+
+
+@pytest.mark.parametrize("most, expected", [(2**40, 2**30), (2**25, 2**25), (0, None)])
+def test_the_trim_threshold_is_never_set_alone(monkeypatch, most, expected):
+    options = {}
+
+    def mallopt(option, value):
+        return (option == -1 or value <= most) and options.setdefault(option, value)
+
+    monkeypatch.setattr(machine.platform, "libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr(machine.ctypes, "CDLL", lambda _: types.SimpleNamespace(mallopt=mallopt))
+    machine.reuse_freed_memory()
+    assert options == ({-3: expected, -1: 2**30} if expected else {})
+
+
+@pytest.mark.parametrize(
+    "chip, dtype", [("gfx906", "fp16"), ("gfx90a:xnack-", "bf16"), ("gfx1030", "fp16")]
+)
+def test_on_rocm_the_chip_decides_the_precision(monkeypatch, chip, dtype):
+    properties = types.SimpleNamespace(gcnArchName=chip, major=9, minor=0)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert machine.native_dtype(torch.device("cuda")) == dtype
+
+
+def test_a_gpus_owner_is_told_why_it_is_not_used(monkeypatch, capsys):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    monkeypatch.setattr(machine.shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "init", fail)
+    monkeypatch.setattr(torch.cuda, "set_device", fail)
+    error = AssertionError("Torch not compiled with CUDA enabled")
+    machine.explain_unused_gpu.cache_clear()
+    assert machine.pick_device(None) == CPU and "built without CUDA" in capsys.readouterr().out
+    error = RuntimeError("The driver is too old\nand more")
+    assert "The driver is too old)" in error_of(f"{SMALL} --device cuda")

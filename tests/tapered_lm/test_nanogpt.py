@@ -30,7 +30,7 @@ def test_its_tokens_are_taken_as_gpt2s():
     [
         ("meta.pkl", b"never opened", "the text itself"),
         ("train.bin", IDS.astype("<u4").tobytes(), "not GPT-2's"),
-        ("train.bin", (IDS % 65).tobytes(), "not GPT-2's"),
+        ("train.bin", IDS.clip(max=256).tobytes(), "not GPT-2's"),
         ("train.bin", np.array([20240520, 1], "<i4").tobytes() + IDS.tobytes(), "not GPT-2's"),
         ("val.bin", IDS.tobytes() + b"\xff\xff", "not GPT-2's"),
     ],

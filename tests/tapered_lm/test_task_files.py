@@ -16,7 +16,7 @@ from tapered_lm import task_files
     ["{", "[]", '{"passage": null, "question": "q", "label": 1}', jsonl([BOOLQ[0] | {"label": 2}])],
 )
 def test_a_malformed_line_is_named_before_any_scoring(trained, line, monkeypatch):
-    monkeypatch.setattr(evaluation, "score_val", None)
+    monkeypatch.setattr("tapered_lm.val_sets.validate", None)
     write("sets/boolq/val.jsonl", jsonl(BOOLQ) + line)
     with pytest.raises(SystemExit, match="val.jsonl, line 7"):
         scores("a --tasks val,boolq --data-dir sets")
