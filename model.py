@@ -116,7 +116,14 @@ class GPT(nn.Module):
         return self.norm(h)
 
     def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.head(self.features(tokens, cache))  # (B, T, V)
+        h = self.features(tokens, cache)
+        return padded(self.head, h) if h.is_cuda else self.head(h)  # (B, T, V)
+
+
+def padded(layer: nn.Linear, x: Tensor) -> Tensor:
+    """layer(x). A GPU's matmul is fastest if the number of outputs is a multiple of 64."""
+    n = layer.out_features
+    return F.linear(x, F.pad(layer.weight, (0, 0, 0, -n % 64)))[..., :n]
 
 
 # ---- Transformer++ and Gated Attention
@@ -278,6 +285,7 @@ def decays(log_rate: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def layer_norm(o: Tensor) -> tuple[Tensor, Tensor]:
+    """Written out, since its gradient needs the deviation."""
     centred = o - o.mean(-1, keepdim=True)
     std = (centred.square().mean(-1, keepdim=True) + 1e-4).sqrt()
     return centred / std, std
@@ -311,7 +319,7 @@ def titans_step(
         return p_t * (x @ W) + c_t * (x @ S) - (G_t * (x @ z.mT)) @ g
 
     hidden = F.gelu(read(q, W1, S1, k, g1))
-    y = q + layer_norm(read(hidden, W2, S2, z, g2))[0]
+    y = q + F.layer_norm(read(hidden, W2, S2, z, g2), q.shape[-1:], eps=1e-4)
     if write:  # W and S at t = C
         p, c, e, G, A = (m[..., -1:, :] for m in (p, c, e, G, A))
         W1, S1 = p * W1 + c * S1 - (G * k.mT) @ g1, e * S1 - (A * k.mT) @ g1
@@ -438,8 +446,12 @@ def initialise(model: nn.Module, config: Config) -> None:
     out_std = 0.02 / (2 * len(config.widths)) ** 0.5 if config.init == "fixed" else 0
     for name, m in model.named_modules():
         if isinstance(m, nn.Linear):
-            is_output = name.split(".")[-1] in ("out", "down")
-            draw(m.weight, out_std if is_output else 0.5 * m.in_features**-0.5)
+            role = name.split(".")[-1]
+            draw(m.weight, out_std if role in ("out", "down") else 0.5 * m.in_features**-0.5)
+            if (
+                role == "down"
+            ):  # filled a hidden unit at a time, so twins share those they both have
+                m.weight.copy_(m.weight.view(m.in_features, -1).T.clone())
             if m.bias is not None:
                 m.bias.zero_()
     for m in model.modules():  # the exceptions

@@ -164,8 +164,6 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
     plan = settings[largest], sizes[largest]
     devices = workers.worker_devices(*plan, args.jobs, args.seeds * len(arms))
     machine = workers.fix_machine(args.out / f"{name}.json", *plan, len(devices), args.seeds)
-    if not args.jobs and context[-1] == "cpu":  # as many as suit the threads that were fixed
-        devices = devices[: max(1, workers.cores() // (machine | common)["threads"])]
 
     def job(arm: Arm, seed: int) -> Job:
         given: Values = machine | flags[arm] | {"seed": seed}
@@ -191,11 +189,12 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
         if old["code"] != code or not same_run:
             raise UserError(f"{args.csv} has {name} with other flags, data or code: change --label")
 
-    # Seed by seed, so that an unfinished sweep is still paired.
     jobs = [job(arm, args.first_seed + i) for i in range(args.seeds) for arm in arms]
     left = workers.missing(jobs, args.csv)
     new_runs = sum(not Path(job.row["run"], "result.json").exists() for job in left)
-    devices = devices[: max(1, new_runs)]
+    threads = (machine | common)["threads"]
+    plan = replace(settings[largest], threads=threads), sizes[largest]
+    devices = workers.worker_devices(*plan, args.jobs, max(1, new_runs))
     say(f"{name}: {len(jobs)} runs, {new_runs} of them still to train, {len(devices)} at a time")
     say(f"each run's output is in a .log file in {args.out}, and its row goes to {args.csv}")
     with workers.helpers(jobs, args.csv, devices[1:]):

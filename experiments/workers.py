@@ -46,17 +46,20 @@ def cores() -> int:
 
 
 def worker_devices(settings: Settings, size: int, jobs: int | None, runs: int) -> list[str | None]:
-    """A device for each worker: one to a GPU, or, for small models, one to a core."""
+    """A device for each worker: one to a GPU, or, for small models, about one to a core."""
     device = pick_device(settings.device)
     if device.type == "cuda" and ":" not in (settings.device or ""):
         gpus = torch.cuda.device_count()
         return [f"cuda:{i % gpus}" for i in range(min(jobs or gpus, runs))]
     if jobs is None and device.type == "cpu" and size < 3e7:
+        # An extra worker can keep the cores busy to the end: on two, 9 runs go 3 at a time.
+        fit = max(1, cores() // (settings.threads or 1))
+        jobs = next((n for n in range(fit, fit * 3 // 2 + 1) if runs % n == 0), fit)
         tokens = min(settings.rows, settings.micro_batch) * settings.context
-        each = 1.5e9 + tokens * (
-            10 * (settings.vocab or 0) + 350 * settings.layers * settings.d_model
+        activations = tokens * (
+            10 * (settings.vocab or 0) + 700 * settings.layers * settings.d_model
         )
-        jobs = max(1, int(min(cores() // (settings.threads or 1), memory_of(device) / each)))
+        jobs = int(min(jobs, memory_of(device) / (1.5e9 + activations)))  # bytes, roughly
     return [settings.device] * min(jobs or 1, runs)
 
 
@@ -110,7 +113,10 @@ def missing(jobs: list[Job], csv: Path) -> list[Job]:
 def work(jobs: list[Job], csv: Path, device: str | None, to_the_end: bool) -> None:
     """Until no run is free; or, `to_the_end`, until every row is there."""
     order, began, at_first = [key(job.row) for job in jobs], time.monotonic(), missing(jobs, csv)
+    row: Row = {}
     while left := missing(jobs, csv):
+        # Seed by seed, so that an unfinished sweep is still paired; and first what is compiled.
+        left.sort(key=lambda job: (int(job.row["seed"]), job.row["arm"] != row.get("arm")))
         for job in left:
             with contextlib.suppress(Busy), locked(Path(job.row["run"])):
                 row = finished_row(job, result_of(job, device))

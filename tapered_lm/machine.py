@@ -90,13 +90,24 @@ def autocast(device: torch.device, dtype: str) -> contextlib.AbstractContextMana
 
 @contextlib.contextmanager
 def evaluating(net: nn.Module) -> Iterator[None]:
-    """With any dropout that a student has added switched off."""
-    was_training = net.training
-    net.eval()
+    """Without TF32, or any dropout that a student has added."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(net.train, net.training)
+        net.eval()
+        if next(net.parameters()).is_cuda:
+            undo.enter_context(tf32(False))
+        yield
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """CUDA's fast fp32 matmul, with 10 bits of mantissa: enough to train, not to score."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, allowed
     try:
         yield
     finally:
-        net.train(was_training)
+        matmul.allow_tf32 = before
 
 
 def memory_of(device: torch.device) -> float:
@@ -177,6 +188,8 @@ def torch_set_up(settings: Any) -> Iterator[None]:
     device = pick_device(settings.device)
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.enable_grad())
+        if device.type == "cuda":
+            undo.enter_context(tf32(True))
         if settings.threads not in (None, torch.get_num_threads()):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads)

@@ -2,7 +2,9 @@ import pytest
 import slow_mixers
 import torch
 import torch.nn.functional as F
-from conftest import random_gpt
+from conftest import (
+    random_gpt,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import model
@@ -110,6 +112,9 @@ def test_twins_start_from_the_same_weights(mixer):
     same_shape = [name for name in uniform if uniform[name].shape == tapered[name].shape]
     assert any("blocks.1.mlp" in name for name in same_shape)
     assert all(torch.equal(uniform[name], tapered[name]) for name in same_shape)
+    for name in [name for name in uniform if name not in same_shape and "mlp" in name]:
+        common = tuple(map(slice, map(min, uniform[name].shape, tapered[name].shape)))
+        assert torch.equal(uniform[name][common], tapered[name][common]) and uniform[name].any()
     assert not torch.equal(uniform["embed.weight"], weights([64], seed=1)["embed.weight"])
 
 
@@ -193,3 +198,12 @@ def test_top_k_draws_among_the_k_likeliest():
     gpt, prompts = random_gpt("attention"), random_tokens(1, 5).expand(300, -1)
     drawn = model.generate(gpt, prompts, 1, temperature=50, top_k=3)
     assert set(drawn.flatten().tolist()) == set(gpt(prompts)[0, -1].topk(3).indices.tolist())
+
+
+def test_padding_the_output_layer_changes_no_logit_and_no_gradient():
+    head, h = random_gpt("attention").head, torch.randn(2, 3, 16)
+    plain, fast = head(h), model.padded(head, h)
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.exp().sum(), head.weight) for x in (fast, plain))
+    )

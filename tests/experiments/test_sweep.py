@@ -17,6 +17,7 @@ from conftest import (
     error_of,
     parse,
     posix,
+    prose,
 )
 
 import taper

@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -134,3 +136,29 @@ def test_a_gpus_owner_is_told_why_it_is_not_used(monkeypatch, capsys):
     assert machine.pick_device(None) == CPU and "built without CUDA" in capsys.readouterr().out
     error = RuntimeError("The driver is too old\nand more")
     assert "The driver is too old)" in error_of(f"{SMALL} --device cuda")
+
+
+def test_tf32_is_for_training_only(monkeypatch):
+    net = types.SimpleNamespace(training=True, train=bool, eval=bool)
+    net.parameters = lambda: iter([types.SimpleNamespace(is_cuda=True)])
+    monkeypatch.setattr(machine, "pick_device", lambda _: torch.device("cuda"))
+    with machine.torch_set_up(parse("")):
+        with machine.evaluating(net):
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("mixer", model.MIXERS)
+def test_a_step_reads_no_value_back_from_the_device(mixer, monkeypatch):
+    """The meta device has no values, so any read fails. Fused AdamW alone cannot run there."""
+    trainer = train.set_up(
+        parse(f"{SMALL} --mixer {mixer} --dtype fp32"), TokenFolder(prepare(["corpus.txt"]))
+    )
+    meta, norms = torch.device("meta"), []
+    on_meta = dataclasses.replace(trainer.machine, device=meta)
+    trainer = trainer._replace(machine=on_meta, gpt=trainer.gpt.to(meta), optimizers=[])
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)  # so as to clip without foreach
+    train.loop(trainer, range(1), lambda *row: norms.append(row[-1]))
+    assert norms[0].is_meta
