@@ -35,7 +35,7 @@ class Config:
     context: int = 128  # the training length. It sets Hope's periods; any length runs
     chunk: int = 32  # tokens between writes to Titans' memory
     tied: bool = True  # the output layer is the embedding
-    init: str = "zero"  # of the projections into the residual stream: "zero" or "fixed"
+    init: str = "zero"  # the first weights: zero, fixed, gpt2 or plain; see initialise
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -443,11 +443,14 @@ def initialise(model: nn.Module, config: Config) -> None:
 
     # With a fixed deviation an MLP's output grows as sqrt(width), so a taper would also taper each
     # branch's strength. Zeros in the projections into the residual stream remove that confound.
-    out_std = 0.02 / (2 * len(config.widths)) ** 0.5 if config.init == "fixed" else 0
+    plain = 0.64 / config.d_model**0.5  # the usual 0.02 at d_model = 1024
+    depth = (2 * len(config.widths)) ** 0.5
+    out_std = dict(zero=0, fixed=0.02 / depth, gpt2=plain / depth, plain=plain)[config.init]
     for name, m in model.named_modules():
         if isinstance(m, nn.Linear):
             role = name.split(".")[-1]
-            draw(m.weight, out_std if role in ("out", "down") else 0.5 * m.in_features**-0.5)
+            std = plain if config.init in ("gpt2", "plain") else 0.5 * m.in_features**-0.5
+            draw(m.weight, out_std if role in ("out", "down") else std)
             if (
                 role == "down"
             ):  # filled a hidden unit at a time, so twins share those they both have

@@ -41,6 +41,8 @@ LARGE = dict(warmup=0.02, val_tokens=2**22, chunk=64)
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": dict(data="stdlib", vocab=257, layers=6, d_model=128, heads=4, d_ff=384, context=128,
                  steps=1000, batch_tokens=2048, micro_batch=32, lr=3e-3),
+    "deep": dict(data="books", vocab=1024, layers=24, d_model=64, heads=1, d_ff=256, context=64,
+                 steps=800, batch_tokens=2048, micro_batch=32, lr=3e-3, init="gpt2"),
     "small": dict(data="tinystories", vocab=8192, layers=9, d_model=384, heads=6, d_ff=1024,
                   context=512, steps=4000, batch_tokens=2**15, micro_batch=16, lr=2e-3, chunk=64),
     "124m": dict(data="fineweb-edu", vocab=50257, layers=12, d_model=768, heads=12, d_ff=2048,

@@ -23,7 +23,7 @@ MAX_CONTEXT = 2**20
 
 def flag(about: str, default: Any = None, machine: bool = False, **options: Any) -> Any:
     """A `machine` flag says how to compute, not what, so it may change on --resume."""
-    about += "" if default is None else f" (default: {default})"
+    about += "" if default is None else f" (in tiny: {default})"
     options["help"] = about
     return field(default=default, metadata={"machine": machine, "options": options})
 
@@ -52,7 +52,7 @@ class Settings:
     context: int = count("tokens in a training sequence", MAX_CONTEXT)
     chunk: int = count("tokens between writes to Titans' memory", MAX_CONTEXT, 32)
     tied: bool = flag("use the embedding as the output layer", True, action=SWITCH)
-    init: str = flag("of the output projections", "zero", choices=["zero", "fixed"])
+    init: str = flag("the first weights", "zero", choices=["zero", "fixed", "gpt2", "plain"])
 
     data: str = flag(f"a token folder, a file or folder of text, or {', '.join(CORPORA)}")
     vocab: int | None = flag("257 (bytes) to 50257; a token folder has its own", type=int)

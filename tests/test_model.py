@@ -207,3 +207,12 @@ def test_padding_the_output_layer_changes_no_logit_and_no_gradient():
     torch.testing.assert_close(
         *(torch.autograd.grad(x.exp().sum(), head.weight) for x in (fast, plain))
     )
+
+
+@pytest.mark.parametrize("init, output", [("plain", 0.04), ("gpt2", 0.01)])
+def test_the_ordinary_initialisations(init, output):
+    block = model.GPT(model.Config(257, 256, 2, [64] * 8, "gated", init=init)).blocks[3]
+    for name, weight in block.named_parameters():
+        if weight.ndim == 2:
+            expected = output if name.endswith(("out.weight", "down.weight")) else 0.04
+            assert weight.std().item() == pytest.approx(expected, rel=0.03)
