@@ -451,9 +451,7 @@ def initialise(model: nn.Module, config: Config) -> None:
             role = name.split(".")[-1]
             std = plain if config.init in ("gpt2", "plain") else 0.5 * m.in_features**-0.5
             draw(m.weight, out_std if role in ("out", "down") else std)
-            if (
-                role == "down"
-            ):  # filled a hidden unit at a time, so twins share those they both have
+            if role == "down":  # filled by hidden unit, so that twins share those they both have
                 m.weight.copy_(m.weight.view(m.in_features, -1).T.clone())
             if m.bias is not None:
                 m.bias.zero_()

@@ -16,7 +16,7 @@ import model
 from taper import UserError
 from tapered_lm import checkpoints
 from tapered_lm.console import Parser, command, say
-from tapered_lm.files import locked, replacing, write_json
+from tapered_lm.files import new_folder, write_json
 from tapered_lm.pretrained import import_transformers
 from tapered_lm.text import EOT
 
@@ -116,14 +116,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     checkpoint = checkpoints.load(args.run)
     if (mixer := checkpoint["config"]["mixer"]) != "attention":
         raise UserError(f"only attention can be exported: transformers has no model like {mixer}")
-    with locked(args.folder):
-        if args.folder.exists() and (args.folder.is_file() or any(args.folder.iterdir())):
-            raise UserError(f"{args.folder} is not empty: choose another folder")
+    with new_folder(args.folder) as partial:
         gpt = checkpoints.trained_model(checkpoint)
         llama = as_llama(gpt)
-        with replacing(args.folder) as partial:
-            llama.save_pretrained(partial)
-            write_tokenizer(checkpoint["tokenizer"], gpt.config.context, partial)
+        llama.save_pretrained(partial)
+        write_tokenizer(checkpoint["tokenizer"], gpt.config.context, partial)
     sizes = f"{llama.num_parameters():,} parameters, from {model.count_parameters(gpt.config):,}"
     say(f"{args.folder} is a Llama of {sizes}")
 

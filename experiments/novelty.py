@@ -19,6 +19,7 @@ from tapered_lm import figures
 from tapered_lm.console import Parser, between, command, say
 from tapered_lm.files import write_json
 from tapered_lm.machine import pick_device
+from tapered_lm.pretrained import Llama, is_transformers_model
 from tapered_lm.records import documents
 from tapered_lm.task_files import locate
 from tapered_lm.text import beginning
@@ -45,11 +46,24 @@ def cosines(net: Any, rows: Sequence[Tensor]) -> dict[str, Tensor]:
     return {"block": torch.cat(block, 1).cpu(), "mlp": torch.cat(mlp, 1).cpu()}
 
 
-def measure(subject: evaluation.Subject, text: str, n_tokens: int) -> dict[str, Any]:
+def rows_of(
+    name: str, text: str, n_tokens: int, device: torch.device
+) -> tuple[Any, Sequence[Tensor]]:
+    """A model, and the text's first tokens in rows that fit its context."""
+    net: Any
+    if is_transformers_model(name):
+        net = Llama(name, device)
+        ids, context = net.encode(text), min(net.context, 4096)
+    else:
+        subject = evaluation.load(name, device)
+        net, ids, context = subject.net, subject.bpe.encode_ordinary(text), subject.context
+    return net, torch.tensor(ids[:n_tokens], device=device).split(context)
+
+
+def measure(net: Any, rows: Sequence[Tensor]) -> dict[str, Any]:
     """Per layer, the mean and deviation over tokens; and r against depth, ends left out."""
-    tokens = torch.tensor(subject.bpe.encode_ordinary(text)[:n_tokens], device=subject.device)
-    result: dict[str, Any] = {"tokens": len(tokens)}
-    for name, rho in cosines(subject.net, tokens.split(subject.context)).items():
+    result: dict[str, Any] = {"tokens": sum(map(len, rows))}
+    for name, rho in cosines(net, rows).items():
         inner = rho.mean(1)[1:-1].numpy()
         defined = len(inner) > 2 and inner.std() > 0
         result[name] = rho.mean(1).tolist()
@@ -79,7 +93,7 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("Layer-wise novelty.")
     add = parser.add_argument
-    add("runs", nargs="*", default=["gpt2"], help="run folders or GPT-2 sizes (default: gpt2)")
+    add("runs", nargs="*", default=["gpt2"], help="runs, GPT-2 sizes or Llamas (default: gpt2)")
     add("--data-dir", type=Path, help="as for eval.py (default: download WikiText)")
     add("--text", type=Path, help="measure on this file, not on WikiText-2's test set")
     add("--tokens", type=between(1, 10**6), default=2048, help="default: 2048")
@@ -92,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     text = beginning(source, 16 * args.tokens + 1000)  # few tokens are as long as 16 characters
     device, results = pick_device(args.device), {}
     for name in args.runs:
-        result = results[name] = measure(evaluation.load(name, device), text, args.tokens)
+        result = results[name] = measure(*rows_of(name, text, args.tokens, device))
         say(f"{name}, {result['tokens']} tokens\nlayer  block           mlp")
         for i in range(len(result["mlp"])):
             cells = (f"{result[k][i]:+.4f} +-{result[k + '_std'][i]:.3f}" for k in ("block", "mlp"))

@@ -10,22 +10,21 @@ import argparse
 import ast
 import hashlib
 import json
-import math
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import model
 import prepare_data
-import taper
 import tapered_lm
 import train
 from experiments import report, workers
+from experiments.arms import EXPERIMENTS, Arm, Experiment
 from experiments.results import read_rows
 from experiments.workers import Job
 from taper import UserError
@@ -42,56 +41,6 @@ from tapered_lm.settings import (
     read_flags,
 )
 from tapered_lm.tokens import open_tokens
-
-
-class Arm(NamedTuple):
-    name: str
-    flags: str
-    paper: float | None = None  # the paper's loss minus its baseline's, in nats a subword
-    baseline: str = "uniform"
-
-
-def versus_uniform(perplexity: float | None) -> float | None:
-    return None if perplexity is None else math.log(perplexity / 16.28)
-
-
-def tapered(schedule: str, start: float) -> Arm:
-    # Table 1's validation perplexities. Linear's 15.64 and the cell after it may be swapped.
-    table = {
-        "cosine": [15.18, 14.59, 14.44, 14.59, 15.49],
-        "linear": [15.96, 15.80, 15.64, 15.96, 16.28],
-        "sigmoid": [16.44, 16.44, 16.12, 15.96, 17.12],
-    }
-    perplexity = dict(zip(STARTS, table.get(schedule, []), strict=False)).get(start)
-    name, flags = f"{schedule} {start:g} to {2 - start:g}", f"--taper {schedule} --start {start:g}"
-    return Arm(name, flags, versus_uniform(perplexity))
-
-
-def backbone(mixer: str) -> list[Arm]:
-    uniform = f"{mixer} uniform"
-    return [
-        Arm(uniform, f"--mixer {mixer} {UNIFORM.flags}", None, uniform),
-        Arm(f"{mixer} cosine", f"--mixer {mixer} {BEST.flags}", None, uniform),
-    ]
-
-
-STARTS = [1.25, 1.375, 1.5, 1.625, 1.75]
-UNIFORM = Arm("uniform", "--taper uniform")
-BEST, REVERSED = tapered("cosine", 1.5), tapered("cosine", 0.5)
-EXPERIMENTS = {
-    "headline": [UNIFORM, BEST, REVERSED],
-    "groups": [
-        UNIFORM,
-        Arm("wider early", "--groups 1.5 1 0.5", versus_uniform(15.96)),
-        Arm("wider middle", "--groups 0.5 2 0.5", versus_uniform(16.61)),
-        Arm("wider late", "--groups 0.5 1 1.5", versus_uniform(17.29)),
-    ],
-    "schedules": [UNIFORM, *(tapered(s, x) for s in taper.SCHEDULES for x in STARTS), REVERSED],
-    "mixers": [arm for mixer in model.MIXERS for arm in backbone(mixer)],
-}
-
-
-# ---- From arms to runs
 
 
 def digest(value: Any) -> str:
@@ -210,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add(
         "--arm", action="append", metavar="NAME=FLAGS", help="for custom; the first is the baseline"
     )
-    add("--seeds", type=between(1, 1000), default=3, help="how many (default: 3)")
+    add("--seeds", type=between(1, 1000), help="how many (default: the experiment's own)")
     add("--first-seed", type=between(0, 10**9), default=0, help="default: 0")
     add(
         "--jobs", type=between(1, 1024), help="runs at a time (default: one to a GPU, or to a core)"
@@ -224,8 +173,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.arm and args.experiment != "custom":
         parser.error(f"{args.experiment} has its own arms: --arm goes with custom")
     args.csv = args.csv or args.out / "results.csv"
-    arms = EXPERIMENTS.get(args.experiment) or custom_arms(args.arm or [])
-    name = sweep(args, arms, read_flags(flags, train.PRESETS))
+    experiment = EXPERIMENTS.get(args.experiment) or Experiment(custom_arms(args.arm or []))
+    args.seeds = args.seeds or experiment.seeds
+    common = read_flags([*experiment.flags.split(), *flags], train.PRESETS)
+    name = sweep(args, experiment.arms, common)
     rows = [row for row in read_rows(args.csv) if int(row["seed"]) >= args.first_seed]
     report.report(rows, [name], args.out / f"{name}.png")
 

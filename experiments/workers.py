@@ -112,11 +112,12 @@ def missing(jobs: list[Job], csv: Path) -> list[Job]:
 
 def work(jobs: list[Job], csv: Path, device: str | None, to_the_end: bool) -> None:
     """Until no run is free; or, `to_the_end`, until every row is there."""
-    order, began, at_first = [key(job.row) for job in jobs], time.monotonic(), missing(jobs, csv)
+    order = [key(job.row) for job in jobs]
     row: Row = {}
     while left := missing(jobs, csv):
         # Seed by seed, so that an unfinished sweep is still paired; and first what is compiled.
         left.sort(key=lambda job: (int(job.row["seed"]), job.row["arm"] != row.get("arm")))
+        began = time.monotonic()
         for job in left:
             with contextlib.suppress(Busy), locked(Path(job.row["run"])):
                 row = finished_row(job, result_of(job, device))
@@ -127,10 +128,11 @@ def work(jobs: list[Job], csv: Path, device: str | None, to_the_end: bool) -> No
                 return
             time.sleep(0.5)
             continue
-        n = len(missing(jobs, csv))
-        minutes = (time.monotonic() - began) / 60 * n / max(1, len(at_first) - n)
+        left = missing(jobs, csv)
+        at_work = 1 + sum(Path(job.row["run"]).exists() for job in left)
+        minutes = (time.monotonic() - began) / 60 * len(left) / at_work
         loss = "DIVERGED" if row["val_loss"] == "nan" else row["val_loss"]
-        say(f"{row['arm']}, seed {row['seed']}: {loss} ({n} to go, under {minutes + 1:.0f} min)")
+        say(f"{row['arm']}, seed {row['seed']}: {loss} ({len(left)} to go, {minutes:.0f} min)")
 
 
 @contextlib.contextmanager

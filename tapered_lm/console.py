@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from taper import UserError
 from tapered_lm.stopping import request_stop, stop_requests
@@ -60,8 +60,9 @@ def quoted(*words: object) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str) -> None:
-        super().__init__(usage=argparse.SUPPRESS, description=description, allow_abbrev=False)
+    def __init__(self, description: str, **options: Any) -> None:
+        super().__init__(description=description, allow_abbrev=False, **options)
+        self.usage = argparse.SUPPRESS
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)

@@ -55,7 +55,7 @@ def replacing(path: Path) -> Iterator[Path]:
         partial = Path(scratch, path.name)
         try:
             yield partial
-            for file in partial.iterdir() if partial.is_dir() else [partial]:
+            for file in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
                 with file.open("r+b") as written:
                     os.fsync(written.fileno())
         except OSError as error:
@@ -70,6 +70,17 @@ def replacing(path: Path) -> Iterator[Path]:
                 return
             time.sleep(seconds)
         raise PermissionError(f"cannot replace {path}: close the program that has it open")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Fill the folder that this yields. It becomes `path`, which must be new or empty."""
+    with locked(path):
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise UserError(f"{path} is not empty: choose another folder")
+        with replacing(path) as partial:
+            partial.mkdir()
+            yield partial
 
 
 def read_pieces(path: Path) -> Iterator[bytes]:

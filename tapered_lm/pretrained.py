@@ -1,5 +1,7 @@
-"""Pretrained GPT-2 from transformers, to check eval.py against published scores."""
+"""Pretrained models from transformers: GPT-2 to check eval.py's scores, and Llamas for novelty."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,3 +68,39 @@ class Dense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous().to_mkldnn() if self.weight.is_mkldnn else x
         return F.linear(x, self.weight, self.bias).to_dense()
+
+
+def is_transformers_model(name: str) -> bool:
+    """A folder with a config.json, or an OWNER/NAME on the Hub. runs/typo is neither."""
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
+    return bool(on_hub) or Path(name, "config.json").exists()
+
+
+class Llama(nn.Module):
+    """Any model with Llama's blocks, under the names that experiments.novelty looks for."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__()
+        transformers, safely = import_transformers(), {"trust_remote_code": False}
+        try:
+            self.net = transformers.AutoModel.from_pretrained(name, **safely).float().to(device)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **safely)
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(
+                f"{name} is not a run, and transformers cannot load it: {cause}"
+            ) from None
+        self.blocks = getattr(self.net, "layers", [])
+        parts = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+        if not self.blocks or any(dict(b.named_children()).keys() != parts for b in self.blocks):
+            raise UserError(f"{name} does not have Llama's blocks: a norm before each of two parts")
+        for block in self.blocks:
+            block.norm = block.input_layernorm
+        self.norm, self.context = self.net.norm, self.net.config.max_position_embeddings
+
+    def encode(self, text: str) -> list[int]:
+        """With its start token, if it was trained to have one."""
+        return self.tokenizer(text, verbose=False)["input_ids"]
+
+    def features(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, use_cache=False).last_hidden_state

@@ -3,19 +3,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import SHARED, needs_download, needs_shared, prose, random_gpt, write
+from conftest import CPU, SHARED, needs_download, needs_shared, prose, random_gpt, run, write
 
 import model
-from experiments import novelty
+from experiments import export, novelty
 from tapered_lm.text import read_text
 
 
 @needs_shared
 @needs_download
-def test_gpt2_novelty_matches_the_reference(gpt2):
+def test_gpt2_novelty_matches_the_reference():
     reference = json.loads((SHARED / "reference/gpt2_novelty.json").read_bytes())["gpt2"]
     text = read_text(SHARED / "data/wikitext-2-raw/wiki.test.raw")
-    result = novelty.measure(gpt2, text, 2048)
+    result = novelty.measure(*novelty.rows_of("gpt2", text, 2048, CPU))
     for name, expected in reference.items():
         assert result[name] == pytest.approx(expected, abs=1e-3)
 
@@ -37,3 +37,13 @@ def test_only_the_beginning_of_a_long_text_is_read(trained):
     write("long.txt", prose(50_000).encode() + b"\xff")  # reading it all would fail
     novelty.main("a --text long.txt --tokens 100 --json n.json".split())
     assert json.loads(Path("n.json").read_bytes())["a"]["tokens"] == 100
+
+
+def test_a_llama_from_transformers_has_the_novelty_of_the_run_that_it_came_from(corpus):
+    pytest.importorskip("transformers")
+    run("--layers 5 --lr 0.02 --out a")
+    export.main(["a", "llama"])
+    novelty.main(f"a llama --text {corpus} --tokens 100 --json n.json".split())
+    ours, theirs = json.loads(Path("n.json").read_bytes()).values()
+    for name, expected in ours.items():
+        assert theirs[name] == pytest.approx(expected, abs=1e-4)

@@ -39,8 +39,10 @@ def trained():
 
 @pytest.mark.parametrize("name", sweep.EXPERIMENTS)
 def test_every_arm_keeps_the_budget(name):
-    for arm in sweep.EXPERIMENTS[name]:
-        args = parse(arm.flags)
+    arms, flags, _ = sweep.EXPERIMENTS[name]
+    for arm in arms:
+        assert arm.baseline in [other.name for other in arms]
+        args = parse(f"{flags} {arm.flags}")
         assert sum(args.model_config().widths) == args.layers * args.d_ff
 
 

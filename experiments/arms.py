@@ -1,0 +1,83 @@
+"""The named experiments of experiments.sweep. Arms and seed counts are fixed here, before a run."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import model
+import taper
+
+
+class Arm(NamedTuple):
+    name: str
+    flags: str
+    paper: float | None = None  # the paper's loss minus its baseline's, in nats a subword
+    baseline: str = "uniform"
+
+
+class Experiment(NamedTuple):
+    arms: list[Arm]
+    flags: str = ""  # for every arm, unless the user gives others
+    seeds: int = 3
+
+
+def versus_uniform(perplexity: float | None) -> float | None:
+    return None if perplexity is None else math.log(perplexity / 16.28)
+
+
+def tapered(schedule: str, start: float) -> Arm:
+    # Table 1's validation perplexities. Linear's 15.64 and the cell after it may be swapped.
+    table = {
+        "cosine": [15.18, 14.59, 14.44, 14.59, 15.49],
+        "linear": [15.96, 15.80, 15.64, 15.96, 16.28],
+        "sigmoid": [16.44, 16.44, 16.12, 15.96, 17.12],
+    }
+    perplexity = dict(zip(STARTS, table.get(schedule, []), strict=False)).get(start)
+    name, flags = f"{schedule} {start:g} to {2 - start:g}", f"--taper {schedule} --start {start:g}"
+    return Arm(name, flags, versus_uniform(perplexity))
+
+
+def within(setting: str, flags: str, profiles: Sequence[str] = ("uniform", "cosine")) -> list[Arm]:
+    """Profiles under one setting, each against that setting's own uniform."""
+    return [
+        Arm(f"{setting} {name}", f"{flags} {PROFILES[name].flags}", None, f"{setting} uniform")
+        for name in profiles
+    ]
+
+
+STARTS = [1.25, 1.375, 1.5, 1.625, 1.75]
+UNIFORM = Arm("uniform", "--taper uniform")
+BEST, REVERSED = tapered("cosine", 1.5), tapered("cosine", 0.5)
+PROFILES = {"uniform": UNIFORM, "cosine": BEST, "reversed": REVERSED}
+GROUPS = [
+    Arm("wider early", "--groups 1.5 1 0.5", versus_uniform(15.96)),
+    Arm("wider middle", "--groups 0.5 2 0.5", versus_uniform(16.61)),
+    Arm("wider late", "--groups 0.5 1 1.5", versus_uniform(17.29)),
+]
+CELLS = [tapered(schedule, start) for schedule in taper.SCHEDULES for start in STARTS]
+MIXERS = [arm for mixer in model.MIXERS for arm in within(mixer, f"--mixer {mixer}")]
+
+# A gain under --init gpt2 is always shown beside the best uniform model, which is the zeroed one.
+FINDING = [
+    *within("gpt2", "--init gpt2"),
+    Arm("zero uniform", f"--init zero {UNIFORM.flags}", None, "gpt2 uniform"),
+]
+INITS = [
+    arm for init in ("zero", "gpt2", "plain") for arm in within(init, f"--init {init}", [*PROFILES])
+]
+RATES = [arm for lr in ("1.5e-3", "3e-3", "6e-3") for arm in within(lr, f"--lr {lr}")]
+
+EXPERIMENTS = {
+    # The paper's tables
+    "headline": Experiment([UNIFORM, BEST, REVERSED]),
+    "groups": Experiment([UNIFORM, *GROUPS]),
+    "schedules": Experiment([UNIFORM, *CELLS, REVERSED]),
+    "mixers": Experiment(MIXERS),
+    # When does the taper help, and does that last? docs/results.md has the answers.
+    "finding": Experiment(FINDING, "--preset deep", seeds=8),
+    "when-24": Experiment(INITS, "--preset deep", seeds=8),
+    "when-6": Experiment(INITS, "--preset deep --layers 6", seeds=5),
+    "rates": Experiment(RATES, "--preset deep", seeds=4),
+    "warmup": Experiment(FINDING[:2], "--preset deep --warmup 0.4", seeds=4),
+    "longer": Experiment(FINDING, "--preset deep --steps 3200", seeds=3),
+}
