@@ -74,7 +74,7 @@ EXPERIMENTS = {
     "schedules": Experiment([UNIFORM, *CELLS, REVERSED]),
     "mixers": Experiment(MIXERS),
     # When does the taper help, and does that last? docs/results.md has the answers.
-    "finding": Experiment(FINDING, "--preset deep", seeds=8),
+    "finding": Experiment(FINDING, "--preset deep --steps 400", seeds=6),  # halved, to be quick
     "when-24": Experiment(INITS, "--preset deep", seeds=8),
     "when-6": Experiment(INITS, "--preset deep --layers 6", seeds=5),
     "rates": Experiment(RATES, "--preset deep", seeds=4),

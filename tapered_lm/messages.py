@@ -63,3 +63,8 @@ def next_steps(trainer: Trainer, folder: Path, presets: Mapping[str, Values]) ->
         "One pair settles nothing: another seed can reverse it. For an interval over seeds:\n"
         f"  {quoted('python', '-m', 'experiments.sweep', 'headline', *sweep)}"
     )
+    if settings.preset == "tiny" and settings.init == "zero":
+        say(
+            "We found no gain from tapering at this preset. To see where there is one:\n"
+            "  python -m experiments.sweep finding"
+        )

@@ -191,7 +191,9 @@ def test_the_best_weights_are_kept_when_validation_turns(monkeypatch, capsys):
 
 def test_the_closing_commands_train_the_twin_and_compare(capsys):
     tapered = run("--seed 3 --no-tied --out a")
-    lines = [shlex.split(x) for x in capsys.readouterr().out.split("Next, ")[1].splitlines()[1:3]]
+    advice = capsys.readouterr().out.split("Next, ")[1]
+    assert advice.endswith("sweep finding\n")
+    lines = [shlex.split(x) for x in advice.splitlines()[1:3]]
     twin = train.train(lines[0][1:])
     assert twin["widths"] == [64, 64]
     differing = {k for k, value in twin["config"].items() if tapered["config"][k] != value}
