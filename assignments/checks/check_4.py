@@ -1,0 +1,71 @@
+"""A detector of leaks, tried on models that leak in different ways and on some that do not."""
+
+from collections.abc import Callable
+from typing import Any
+
+from assignments.checks import check, expect
+
+
+def build(
+    mixer: str = "attention", peek: Callable[[Any], Any] | None = None, fresh: bool = False
+) -> Any:
+    """With `peek`, the first mixer's input gets peek(u) added to it."""
+    import torch
+
+    import model
+
+    gpt = model.GPT(model.Config(257, 16, 2, [32, 16], mixer, context=32, chunk=8))
+    torch.manual_seed(0)
+    for weight in [] if fresh else gpt.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    if peek:
+        first: Any = gpt.blocks[0]
+        first.mixer.register_forward_pre_hook(lambda _, x: (x[0] + peek(x[0]), *x[1:]))
+    return gpt
+
+
+def verdict(gpt: Any) -> bool:
+    import causality
+
+    return bool(causality.leaks(gpt))
+
+
+def expect_caught(gpt: Any, kind: str) -> None:
+    expect(not verdict(build()), "it calls a sound model leaky, so what it catches does not count")
+    expect(verdict(gpt), f"it passes a model in which {kind}")
+
+
+def next_token(u: Any) -> Any:
+    return u.roll(-1, 1).index_fill(1, u.new_tensor([u.size(1) - 1]).long(), 0)
+
+
+@check(2)
+def passes_sound_models() -> None:
+    for mixer in "attention", "gated", "titans", "hope":
+        for fresh in False, True:
+            expect(not verdict(build(mixer, fresh=fresh)), f"it calls our {mixer} leaky")
+
+
+@check(2)
+def catches_a_shifted_mask() -> None:
+    expect_caught(build(peek=next_token), "each token sees the next")
+
+
+@check(2)
+def catches_a_leak_in_one_place() -> None:
+    for place in 0, 7, 18, 30:
+
+        def peek(u: Any, place: int = place) -> Any:
+            return next_token(u) * (u.new_tensor(range(u.size(1))) == place)[:, None]
+
+        expect_caught(build(peek=peek), "just one position sees the next")
+
+
+@check(2)
+def catches_a_leak_between_rows() -> None:
+    expect_caught(build(peek=lambda u: u.mean(0, keepdim=True)), "a row sees the others")
+
+
+@check(2)
+def catches_a_leak_in_a_new_model() -> None:
+    expect_caught(build(peek=next_token, fresh=True), "the mixer leaks, but has not been trained")
