@@ -119,7 +119,7 @@ def detokenise(text: str) -> str:
 class Task(NamedTuple):
     files: list[str]  # under --data-dir: the rows, then their labels if those are kept apart
     rows: int  # in the whole set
-    question: Callable[[Row], Question] | None = None
+    question: Callable[[Row], Question] | None = None  # WikiText has none: it is only read
     metrics: Sequence[str] = ("acc",)  # the first is the paper's choice
 
 
@@ -400,7 +400,8 @@ def evaluate(args: argparse.Namespace, board: Scoreboard, inputs: Inputs) -> Non
                 for cell in score_niah(answer, subject.bpe, prose, args.lengths, niah["n"]):
                     niah.include(cell)
                     board.store(name, "niah", niah)
-            for seed in range(args.seed, args.seed + args.samples * (args.sample is not None)):
+            samples = 0 if args.sample is None else args.samples
+            for seed in range(args.seed, args.seed + samples):
                 say(f"{name}:" if args.samples == 1 else f"{name}, seed {seed}:")
                 show_sample(subject, args.sample, args.tokens, args.temperature, args.top_k, seed)
 

@@ -95,6 +95,7 @@ class GPT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
+        # Seeded anew for each block, in case a module draws weights that `initialise` keeps.
         torch.default_generator.manual_seed(seed_for("GPT", config))
         self.embed = nn.Embedding(config.vocab_size, config.d_model)
         self.blocks = nn.ModuleList()
@@ -451,7 +452,8 @@ def initialise(model: nn.Module, config: Config) -> None:
             role = name.split(".")[-1]
             std = plain if config.init in ("gpt2", "plain") else 0.5 * m.in_features**-0.5
             draw(m.weight, out_std if role in ("out", "down") else std)
-            if role == "down":  # filled by hidden unit, so that twins share those they both have
+            if role == "down":
+                # Deal the numbers out by column: hidden unit i then gets the same at any width.
                 m.weight.copy_(m.weight.view(m.in_features, -1).T.clone())
             if m.bias is not None:
                 m.bias.zero_()

@@ -132,6 +132,7 @@ def prepare(
             meta = dict(
                 recipe=recipe, sources=[Path(s).resolve().name for s in sources], tokenizer=entries
             )
+            # Both are lazy: `unseen` is worked out only after `train` has streamed past.
             write_folder(out, meta, at_most(max_tokens, train), unseen)
     return out
 

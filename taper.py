@@ -181,8 +181,8 @@ def from_flags(args: Any) -> Profile:
         ideal = curve(name, args.layers, args.d_ff, start, end)
         moved = max(abs(width - target) for width, target in zip(result, ideal, strict=True))
         note = f"; widths moved up to {moved:.0f} off the curve"
-        if not math.isclose(start + end, 2):
-            note += f", since the ends average {(start + end) / 2:g}, not 1"
+        if abs(sum(ideal) - sum(result)) > args.multiple:
+            note += f", since it sums to {sum(ideal):,.0f}"
     elif has_ends:
         note = "; --start and --end have no effect on it"
     return Profile(name, result, note)

@@ -67,7 +67,7 @@ def shuffled(n: int, seed: int, epoch: int) -> np.ndarray:
 def get_batch(settings: Settings, data: TokenFolder, step: int) -> Tensor:
     """(B, context + 1) tokens, a function of (seed, step). A pass reads every window once."""
     n = data.count_windows("train", settings.context)
-    rows = share(range(step * settings.rows, (step + 1) * settings.rows))  # all, on one device
+    rows = share(range(step * settings.rows, (step + 1) * settings.rows))  # GPUs split the rows
     windows = [shuffled(n, settings.seed, epoch=row // n)[row % n] for row in rows]
     return torch.from_numpy(data.read_windows("train", windows, settings.context))
 

@@ -21,6 +21,7 @@ from assignments.checks import Check
 from taper import UserError
 from tapered_lm.console import say
 from tapered_lm.files import locked, write_whole
+from tapered_lm.records import read_table
 
 BOM = b"\xef\xbb\xbf"  # Excel needs it to read anything but ASCII
 
@@ -90,7 +91,11 @@ def marks_of(number: int, folder: Path, seconds: int) -> list[Mark]:
         unfinished, faults = run_checks(number, project, seconds), {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             faults = dict(json.loads((project / "verdicts.json").read_bytes()))
-    return [Mark(check, str(faults.get(check.name, unfinished))) for check in checks]
+    return [Mark(check, printable(str(faults.get(check.name, unfinished)))) for check in checks]
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def as_text(cell: str) -> str:
@@ -98,24 +103,35 @@ def as_text(cell: str) -> str:
     return f"./{cell}" if re.match(r"[=+@\s-]|0\d+$|\d+[eE]\d+$", cell) else cell
 
 
-def grade(number: int, folders: Sequence[Path], table: Path | None, seconds: int) -> None:
-    checks, text = checks_of(number), io.StringIO()
-    out_of, writer = sum(check.points for check in checks), csv.writer(text)
-    writer.writerow(["folder", "score", "out_of", *(check.name for check in checks), "notes"])
-    header = text.getvalue().encode()  # a gradebook that has been added to is never replaced
-    if table and table.exists() and not table.read_bytes().removeprefix(BOM).startswith(header):
+def earlier_rows(table: Path, header: list[str]) -> list[list[str]]:
+    """Nothing in a gradebook is lost: we add to one of our own, and refuse any other file."""
+    found = read_table(table, []) if table.exists() and table.stat().st_size else None
+    if found and (found.header != header or found.above):
         raise UserError(f"{table} holds something else: choose another --csv")
-    say("This runs the code in each hand-in, with your rights.")
+    return [cells for _, cells in found.rows] if found else []
+
+
+def write_gradebook(table: Path, rows: list[list[str]]) -> None:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    data = text.getvalue().encode(errors="replace")
+    write_whole(table, [b"" if data.isascii() else BOM, data])
+
+
+def grade(number: int, folders: Sequence[Path], table: Path | None, seconds: int) -> None:
+    checks = checks_of(number)
+    out_of = sum(check.points for check in checks)
+    header = ["folder", "score", "out_of", *(check.name for check in checks), "notes"]
     with locked(table) if table else contextlib.nullcontext():
+        rows = earlier_rows(table, header) if table else []
+        say("This runs the code in each hand-in, with your rights.")
         for folder in folders:
             marks = marks_of(number, folder, seconds)
             points = [0 if fault else check.points for check, fault in marks]
             say(f"\n{folder}: {sum(points)} of {out_of}")
             for (check, fault), earned in zip(marks, points, strict=True):
-                fault = "".join(char if char.isprintable() else " " for char in fault)
                 say(f"  {earned}/{check.points}  {check.name}{fault and ': '}{fault}")
             notes = "; ".join(f"{check.name}: {fault}" for check, fault in marks if fault)
-            writer.writerow([as_text(str(folder)), sum(points), out_of, *points, notes])
+            row = [as_text(str(folder)), *map(str, [sum(points), out_of, *points]), notes]
+            rows = [*(other for other in rows if other[0] != row[0]), row]
             if table:
-                data = text.getvalue().encode(errors="replace")
-                write_whole(table, [b"" if data.isascii() else BOM, data])
+                write_gradebook(table, [header, *rows])

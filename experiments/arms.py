@@ -57,7 +57,7 @@ GROUPS = [
 CELLS = [tapered(schedule, start) for schedule in taper.SCHEDULES for start in STARTS]
 MIXERS = [arm for mixer in model.MIXERS for arm in within(mixer, f"--mixer {mixer}")]
 
-# A gain under --init gpt2 is always shown beside the best uniform model, which is the zeroed one.
+# A gain over one uniform model is always shown beside another.
 FINDING = [
     *within("gpt2", "--init gpt2"),
     Arm("zero uniform", f"--init zero {UNIFORM.flags}", None, "gpt2 uniform"),

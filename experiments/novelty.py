@@ -17,7 +17,7 @@ from torch import Tensor
 import eval as evaluation
 from tapered_lm import figures
 from tapered_lm.console import Parser, between, command, say
-from tapered_lm.files import write_json
+from tapered_lm.files import scores_file, write_json
 from tapered_lm.machine import pick_device
 from tapered_lm.pretrained import Llama, is_transformers_model
 from tapered_lm.records import documents
@@ -97,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", type=Path, help="as for eval.py (default: download WikiText)")
     add("--text", type=Path, help="measure on this file, not on WikiText-2's test set")
     add("--tokens", type=between(1, 10**6), default=2048, help="default: 2048")
-    add("--json", type=Path, help="write the figures to this file too")
+    add("--json", type=scores_file, help="write the figures to this file too")
     add("--figure", type=Path, default="runs/novelty.png", help="default: runs/novelty.png")
     add("--device", help="default: cuda, mps or cpu, whichever is there")
     args = parser.parse_args(argv)

@@ -3,6 +3,7 @@
 python -m experiments.report docs/results.csv headline groups --figure results.png
 """
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ class Summary(NamedTuple):
 
 def check_comparable(rows: list[Row], by_arm: dict[str, list[Row]]) -> None:
     groups = [(rows, "data_hash"), (rows, "code")]
-    groups += [(mine, column) for mine in by_arm.values() for column in ("widths", "baseline")]
+    groups += itertools.product(by_arm.values(), ["widths", "settings", "baseline"])
     for group, column in groups:
         if len(values := {row.get(column) for row in group} - {"", None}) > 1:
             raise UserError(

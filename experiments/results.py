@@ -13,7 +13,7 @@ from tapered_lm.records import Table, column_name, read_table
 
 NEEDED = ["experiment", "arm", "seed", "baseline", "val_loss"]
 COLUMNS = [*NEEDED, "paper", "tokens_per_s", "widths", "data_hash", "code", "command"]
-COLUMNS += ["params", "vocab", "run"]
+COLUMNS += ["params", "vocab", "settings", "run"]
 Row = dict[str, str]
 
 
@@ -61,7 +61,10 @@ def read_rows(path: Path) -> list[Row]:
     """Each run once, however often it is listed."""
     table, found = read_table(path, NEEDED), dict[tuple[str, ...], tuple[int, Row]]()
     for line, cells in table.rows:
-        if set(NEEDED) <= set(map(column_name, cells)):  # the header again: two files were joined
+        names = list(map(column_name, cells))
+        if set(NEEDED) <= set(names):  # the header again: two files were joined
+            if any(a not in ("", b) for a, b in zip(names, table.names, strict=True)):
+                raise UserError(f"{path}, line {line}: put these columns in the same order")
             continue
         row = parsed(path, table, line, cells)
         first_line, first = found.setdefault(key(row), (line, row))

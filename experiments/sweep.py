@@ -64,13 +64,12 @@ def identity(settings: Settings, *context: str) -> str:
 
 def custom_arms(texts: list[str]) -> list[Arm]:
     arms: list[Arm] = []
-    for name, _, flags in (text.partition("=") for text in texts):
-        if not re.fullmatch(r"[^\W_][\w .,+-]*", name := name.strip()) or name in (
-            a.name for a in arms
-        ):
-            raise UserError(
-                f'--arm must be "NAME=FLAGS", with a new name of plain words, not {name!r}'
-            )
+    for name, equals, flags in (text.partition("=") for text in texts):
+        name = name.strip()
+        is_plain = re.fullmatch(r"[^\W_][\w .,+-]*", name) and "--" not in name
+        if not (equals and is_plain) or name in (arm.name for arm in arms):
+            rule = '--arm must be "NAME=FLAGS", with a new name of plain words'
+            raise UserError(f"{rule}, not {name!r}")
         arms.append(Arm(name, flags, None, arms[0].name if arms else name))
     if len(arms) < 2:
         raise UserError('custom needs two or more of --arm "NAME=FLAGS": the first is the baseline')
@@ -104,6 +103,8 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
     data = open_tokens(longest, prepare_data.prepare)
     settings = {arm: replace(s, vocab=data.vocab_size) for arm, s in settings.items()}
     sizes = {arm: model.count_parameters(s.model_config()) for arm, s in settings.items()}
+    if args.experiment == "custom" and len(set(map(identity, settings.values()))) < len(arms):
+        raise UserError("two arms would train the same run: give each --arm its own flags")
     code = code_hash()
     context = data.hash, code, pick_device(longest.device).type
     set_up = [args.first_seed, *((arm.name, identity(settings[arm], *context)) for arm in arms)]
@@ -125,17 +126,15 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
         row |= dict(data_hash=data.hash, params=str(sizes[arm]), vocab=str(data.vocab_size))
         row["paper"] = "" if arm.paper is None or data.vocab_size == 257 else f"{arm.paper:.4f}"
         row["widths"] = " ".join(map(str, settings[arm].model_config().widths))
+        row["settings"] = identity(replace(settings[arm], dtype=None))
         row["run"] = re.sub(r"^(?=[^\w/.])", "./", folder.as_posix())  # no formula in a spreadsheet
         return Job(row, given, str(data.path))
 
     by_name = {arm.name: arm for arm in arms}
     for old in (row for row in rows if row["experiment"] == name):
         new = job(by_name[old["arm"]], int(old["seed"])).row if old["arm"] in by_name else old
-        same_run = (Path(new["run"]).name, new["baseline"]) == (
-            Path(old["run"]).name,
-            old["baseline"],
-        )
-        if old["code"] != code or not same_run:
+        same_run = Path(new["run"]).name == Path(old["run"]).name
+        if old["code"] != code or old["baseline"] != new["baseline"] or not same_run:
             raise UserError(f"{args.csv} has {name} with other flags, data or code: change --label")
 
     jobs = [job(arm, args.first_seed + i) for i in range(args.seeds) for arm in arms]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tapered_lm.console import Parser, between
+from tapered_lm.files import scores_file
 from tapered_lm.machine import DTYPES
 from tapered_lm.pretrained import is_gpt2
 from tapered_lm.settings import MAX_CONTEXT
@@ -30,7 +31,7 @@ def parse(argv: Sequence[str] | None, tasks: Iterable[str]) -> argparse.Namespac
     add(
         "--limit", type=between(1, 10**9), help="the first N rows of each task, or N needle prompts"
     )
-    add("--json", type=Path, help="write the scores to this file too")
+    add("--json", type=scores_file, help="write the scores to this file too")
     add("--sample", metavar="PROMPT", help="continue this text (and score only what --tasks names)")
     add("--temperature", type=float, default=0.8, help="of samples; 0 is greedy (default: 0.8)")
     add("--top-k", type=between(1, 10**9), help="sample among only the N likeliest tokens")
@@ -59,6 +60,4 @@ def parse(argv: Sequence[str] | None, tasks: Iterable[str]) -> argparse.Namespac
         parser.error("for niah, --limit times the longest of --lengths can be 2^30 at most")
     if not 0 <= args.temperature < math.inf:
         parser.error("--temperature must be 0 or more")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json {args.json} must name a file in a folder that exists")
     return args

@@ -1,9 +1,11 @@
 """Writing safely: one writer at a time, and a file that is either whole or untouched."""
 
+import argparse
 import contextlib
 import glob
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -91,6 +93,17 @@ def read_pieces(path: Path) -> Iterator[bytes]:
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.writelines(pieces)
+
+
+def scores_file(name: str) -> Path:
+    """The type of --json. It may replace earlier scores, but no checkpoint, result or text."""
+    path = Path(name)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{name} must name a file in a folder that exists")
+    if path.is_file() and (start := next(read_pieces(path), b"")):
+        if not re.match(rb'\{\s*(\}|"[^"]*": \{)', start):  # ours are objects of objects
+            raise argparse.ArgumentTypeError(f"{name} holds something else: choose another file")
+    return path
 
 
 def write_json(path: Path, value: Any) -> None:

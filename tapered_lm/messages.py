@@ -49,6 +49,8 @@ def next_steps(trainer: Trainer, folder: Path, presets: Mapping[str, Values]) ->
     is_uniform = set(trainer.gpt.config.widths) == {settings.d_ff}
     if is_uniform and settings.layers < 2:
         return
+    if (mean := sum(trainer.gpt.config.widths) / settings.layers) != settings.d_ff:
+        return say(f"\nIts uniform twin needs its mean width, {mean:g}, as --d-ff.")
     kind = "cosine" if is_uniform else "uniform"
     base = folder.resolve() if folder.name in ("", "..") else folder
     names = (f"{base.name}-{kind}{'' if n == 1 else f'-{n}'}" for n in itertools.count(1))

@@ -46,14 +46,25 @@ def column_name(cell: str) -> str:
     return "_".join(cell.lower().split())
 
 
+def cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])
+
+
+def is_data(cells: list[str], above: list[list[str]]) -> bool:
+    """A row that only happens to hold the word `text`: what stands above it is no title."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in above]
+    has_number = any(cell.strip().isdigit() for cell in cells)
+    return any(n > 1 and (n >= len(cells) or has_number) for n in filled)
+
+
 def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> Table:
     """The header is the first line that has the wanted columns. It also shows the delimiter."""
     csv.field_size_limit(LONGEST_LINE)
     source, needed = lines(path, encoding), set(map(column_name, wanted))
     top = list(itertools.islice(source, 20))
-    for (i, line), delimiter in itertools.product(enumerate(top), DELIMITERS):
-        header = next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])
-        if needed <= set(map(column_name, header)):
+    for i, delimiter in itertools.product(range(len(top)), DELIMITERS):
+        *above, header = (cells_of(x, delimiter) for x in top[: i + 1])
+        if needed <= set(map(column_name, header)) and not is_data(header, above):
             if any(list(map(column_name, header)).count(name) > 1 for name in needed):
                 raise UserError(f"{path}, line {i + 1}: two columns have the same name")
             rest = itertools.chain(top[i + 1 :], source)

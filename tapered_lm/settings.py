@@ -55,7 +55,7 @@ class Settings:
     init: str = flag("the first weights", "zero", choices=["zero", "fixed", "gpt2", "plain"])
 
     data: str = flag(f"a token folder, a file or folder of text, or {', '.join(CORPORA)}")
-    vocab: int | None = flag("257 (bytes) to 50257; a token folder has its own", type=int)
+    vocab: int | None = flag("257 (bytes) to 50257, or a token folder's", type=between(257, 50257))
     steps: int = count("optimizer steps", 10**9)
     batch_tokens: int = count("tokens a step, rounded to whole sequences", 2**26)
     lr: float = flag("peak learning rate", type=float)

@@ -90,6 +90,8 @@ def walk(folder: Path) -> Iterator[Path]:
     for path in entries:
         if path.is_file() and not (has_runs and path.name in ("latest.txt", "results.csv")):
             yield path
+        elif path.is_dir() and path.is_symlink():  # it could lead in a circle
+            say(f"not following the link {path}: name it too, if you want it read")
     for path in set(folders) - marked:
         if path.name not in NOT_WRITING and path.suffix != ".egg-info":
             yield from walk(path)
@@ -113,14 +115,22 @@ def has_text(path: Path, field: str, encoding: str) -> bool:
         return False
 
 
+def root_of(source: str) -> Path:
+    """A path itself, or the folder in which a pattern begins."""
+    if os.path.exists(source):
+        return Path(source)
+    return Path(re.split(r"[*?[]", source)[0] + "x").parent
+
+
 def list_files(source: str, field: str, encoding: str) -> list[Path]:
     """A file, a folder's text, or what a pattern such as src/**/*.py names."""
     path = Path(source)
+    if not source:  # as an unset variable gives. Path would take it for the current folder
+        raise UserError("a path is empty: name a file, a folder or a corpus")
     if path.is_file():
         return [path]
     if not path.exists() and (matches := glob.glob(source, recursive=True)):
-        root = Path(re.split(r"[*?[]", source)[0] + "x").parent
-        files = set(walk(root)) & set(map(Path, matches))
+        files = set(walk(root_of(source))) & set(map(Path, matches))
         if files := {file for file in files if file.stat().st_size}:
             return sorted(files, key=Path.as_posix)
     if not path.is_dir():
@@ -140,9 +150,10 @@ def list_files(source: str, field: str, encoding: str) -> list[Path]:
         )
     texts = prose or code
     others = sorted(set(everything) - set(texts))
-    if not texts:
+    only_notes = all(re.match("(?i)readme|licen[cs]e", file.name) for file in texts)
+    if not texts or (only_notes and size_of(others) > size_of(texts)):  # a dataset's, say
         has = f", only {summary(others)}" if others else ""
-        raise UserError(f"{source} has no text{has}: {WE_READ}")
+        raise UserError(f"{source} has no text to train on{has}: {WE_READ}")
     if others:
         say(f"not reading {summary(others)}")
     return texts
@@ -154,10 +165,11 @@ def find_sources(sources: Sequence[str], val: str | None, field: str, encoding: 
     if name := next(filter(os.path.exists, names), None):
         raise UserError(f"{name} is both a corpus and a path here: write ./{name}, or rename it")
     paths = [source for source in sources if source not in names]
+    roots = list(map(root_of, paths))
 
     def named(path: Path, words: str) -> bool:  # val.txt, wiki.valid.raw, val_00.txt.gz, val/a.txt
-        name = rf"(^|[._ -])({words})[\d_.-]*(of-\d+)?\.(?!py$)\w+(\.gz)?$|^({words})/"
-        inside = [path.relative_to(s).as_posix() for s in paths if path.parent.is_relative_to(s)]
+        name = rf"(^|[._ -])({words})[\d_.-]*(of-\d+)?\.(?!py$)\w+(\.gz)?$|(^|/)({words})/"
+        inside = [path.relative_to(x).as_posix() for x in roots if path.parent.is_relative_to(x)]
         return any(re.search(name, part, re.IGNORECASE) for part in [path.name, *inside])
 
     files = list({p.resolve(): p for s in paths for p in list_files(s, field, encoding)}.values())

@@ -63,7 +63,8 @@ class ValSets:
         limit = max(run["args"]["val_tokens"] for run in self.runs)
         dtype = "fp32" if in_fp32 else native_dtype(subject.device)
         if self.source:
-            return ValSet(self.other_text(self.source, subject), limit, dtype)
+            data = self.other_text(self.source, subject)
+            return ValSet(data, limit if data.hash == subject.run["data_hash"] else MOST_VAL, dtype)
         folder = Path(subject.run["args"]["data"])
         if (
             is_token_folder(folder)

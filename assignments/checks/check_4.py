@@ -14,10 +14,9 @@ def build(
 
     import model
 
-    gpt = model.GPT(model.Config(257, 16, 2, [32, 16], mixer, context=32, chunk=8))
+    init = "zero" if fresh else "plain"
+    gpt = model.GPT(model.Config(257, 16, 2, [32, 16], mixer, context=32, chunk=8, init=init))
     torch.manual_seed(0)
-    for weight in [] if fresh else gpt.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
     if peek:
         first: Any = gpt.blocks[0]
         first.mixer.register_forward_pre_hook(lambda _, x: (x[0] + peek(x[0]), *x[1:]))
@@ -53,12 +52,13 @@ def catches_a_shifted_mask() -> None:
 
 @check(2)
 def catches_a_leak_in_one_place() -> None:
-    for place in 0, 7, 18, 30:
+    for place, seen in (0, 1), (7, 8), (18, 19), (30, 31), (3, 27):
 
-        def peek(u: Any, place: int = place) -> Any:
-            return next_token(u) * (u.new_tensor(range(u.size(1))) == place)[:, None]
+        def peek(u: Any, place: int = place, seen: int = seen) -> Any:
+            here = (u.new_tensor(range(u.size(1))) == place)[:, None]
+            return here * u[:, seen : seen + 1].sum(1, keepdim=True)
 
-        expect_caught(build(peek=peek), "just one position sees the next")
+        expect_caught(build(peek=peek), "just one position sees just one later token")
 
 
 @check(2)

@@ -18,7 +18,7 @@ def build(widths: tuple[int, ...] = (32,)) -> Any:
     return gpt
 
 
-def mixer_and_input(memory_says: float | None = None) -> tuple[Any, Any]:
+def mixer_and_input(memory_says: Any = None) -> tuple[Any, Any]:
     """With `memory_says`, the Titans inside gives that constant."""
     import torch
 
@@ -56,13 +56,17 @@ def the_memory_carries_what_lies_beyond() -> None:
 
 
 @check(2)
-def the_gate_is_a_sigmoid_and_order_matters() -> None:
+def the_gate_and_rope_are_as_set() -> None:
     import torch
 
-    (half, u), (other, _) = mixer_and_input(0), mixer_and_input(1)
-    expect(half(u).any() and torch.allclose(other(u), half(u) * 1.462117), "the gate is not as set")
-    swapped = u[:, [*range(40), 41, 40, *range(42, 60)]]
-    expect(not torch.allclose(half(u)[:, 45], half(swapped)[:, 45]), "attention ignores word order")
+    import model
+
+    # In the first 16 tokens the window hides nothing, so the heads are plain attention's.
+    says = torch.linspace(-2, 2, 16)
+    mixer, u = mixer_and_input(says)
+    heads, y = model.Attention.heads(mixer, u[:, :16], None), mixer(u)[:, :16]
+    right = torch.allclose(y, mixer.out(heads * says.sigmoid()), atol=1e-5)
+    expect(right, "the first 16 tokens differ from attention's heads, gated, then through `out`")
 
 
 @check(3)
@@ -70,7 +74,10 @@ def generation_matches_and_keeps_only_a_window() -> None:
     import torch
 
     def size(cache: Any) -> int:
-        return sum(x.numel() for state in cache.values() for kept in state.values() for x in kept)
+        kept = [value for state in cache.values() for value in state.values()]
+        tuples = all(isinstance(x, tuple | list) and all(map(torch.is_tensor, x)) for x in kept)
+        expect(tuples, "all that the state keeps, the position too, must be tuples of tensors")
+        return sum(x.numel() for tensors in kept for x in tensors)
 
     mixer_and_input()
     gpt, tokens = build((32, 16)), torch.randint(257, (2, 80))

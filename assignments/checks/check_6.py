@@ -1,5 +1,6 @@
 """Taper something else. The question is the student's own, so these check only that it is fair."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,5 +57,8 @@ def the_evidence_has_a_control_and_three_seeds() -> None:
     mine = [row for row in rows() if row["experiment"] == "other"]
     arms = sorted({row["arm"] for row in mine})
     losses("other", arms, seeds=3)
+    changed = {uniform.config.mixer for uniform, _ in changed_backbones()}
+    ran = {(re.findall(r"--mixer (\S+)", row["command"]) or ["attention"])[-1] for row in mine}
+    expect(ran & changed, "none of these runs used the backbone that you changed")
     expect(len(arms) >= 3, "a baseline, a taper and a control make three arms")
     expect(len({row["params"] for row in mine}) == 1, "the arms differ in parameters")

@@ -26,7 +26,7 @@ def against_its_twin() -> None:
 
 
 @check(4)
-def against_the_best_uniform_model() -> None:
+def against_zero_uniform() -> None:
     pairs = differences()[1]
     expect_number("minus_zero", statistics.fmean(pairs), "the cosine's loss minus zero uniform's")
     expect_verdict("verdict_zero", pairs)

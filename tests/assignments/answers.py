@@ -53,11 +53,11 @@ TWO = [schedule("(1 - x) ** 2")], [*map(schedule, ["1 - x**2", "(1 - x) ** 3", "
 # ---- 3 and 8
 
 
-def table(label, losses, seeds=None, params=1):
-    rows = ["experiment,arm,seed,baseline,val_loss,params"]
+def table(label, losses, seeds=None, params=1, flags="--mixer titans"):
+    rows = ["experiment,arm,seed,baseline,val_loss,params,command"]
     for i, (arm, values) in enumerate(losses.items()):
         for seed, loss in zip(seeds or range(99), values, strict=False):
-            rows.append(f"{label},{arm},{seed},{next(iter(losses))},{loss},{params**i}")
+            rows.append(f"{label},{arm},{seed},{next(iter(losses))},{loss},{params**i},{flags}")
     return "\n".join(rows)
 
 
@@ -118,6 +118,9 @@ FOUR = (
             edited(LEAKS, "0.3 *", "0 *"),
             edited(LEAKS, "range(1, length)", "[length // 2]"),
             edited(LEAKS, "changed[1] = (tokens[1] + 1) % vocab", "pass"),
+            edited(
+                LEAKS, "changed[0, cut:] = (tokens[0, cut:]", "changed[0, cut] = (tokens[0, cut]"
+            ).replace(":cut]", "cut - 1]"),
             "def leaks(gpt): return True",
         ],
     ),
@@ -153,6 +156,13 @@ FIVE = (
         [
             MODEL + "\nclass MemGate(Attention): pass\nMIXERS['memgate'] = MemGate, SwiGLU",
             MODEL + edited(MEMGATE, "back < 16", "back <= 16"),
+            MODEL + edited(MEMGATE, "rotate(q, rope)", "q"),
+            MODEL
+            + edited(
+                MEMGATE,
+                "(y) * self.memory(u, cache).sigmoid())",
+                "(y)) * self.memory(u, cache).sigmoid()",
+            ),
             MODEL + edited(MEMGATE, " * self.memory(u, cache).sigmoid()", ""),
             MODEL + edited(MEMGATE, 'int(state["position"][0][0])', 'state["window"][0].size(2)'),
             MODEL + edited(MEMGATE, "k[:, :, -15:], v[:, :, -15:]", "k, v"),
@@ -187,6 +197,7 @@ SIX = (
     [study()],
     [
         study(MODEL),
+        study(flags=""),
         study(edited(WIDER_MEMORY, "mlp(config, 384)", "mlp(config, width)")),
         study(WIDER_MEMORY.replace("width // 4", "width**2 // 1536")),
         study(arms={name: ARMS[name] for name in ("uniform", "taper")}),

@@ -78,6 +78,8 @@ def test_a_hand_in_that_hangs_or_crashes_costs_only_its_own_marks():
     rows = gradebook(2, "hangs", "exits", "typo", "empty", "absent", "=1+1", "--seconds", 3)
     assert [row["score"] for row in rows] == ["8", "0", "0", "0", "0", "10"]
     assert rows[-1]["folder"] == "./=1+1" and "taper.py is missing" in rows[3]["notes"]
+    hand_in("late", right)
+    assert gradebook(2, "late")[:-1] == rows
     assert "something else" in error_of(
         f"grade 2 typo --csv {write('roll.csv', 'a')}", assignments.main
     )

@@ -42,7 +42,7 @@ def test_seeds_are_counted_in_pairs():
     assert re.search(r"other +\| 2 ", table)
 
 
-@pytest.mark.parametrize("column", ["data_hash", "code", "widths"])
+@pytest.mark.parametrize("column", ["data_hash", "code", "widths", "settings"])
 def test_rows_that_measured_other_things_are_not_compared(column):
     rows = [row | {column: str(i)} for i, row in enumerate(rows_of({"uniform": [4, 4]}))]
     with pytest.raises(UserError, match=column):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,9 @@ def test_a_spreadsheets_file_gives_the_same_table_and_can_be_extended(form):
         (CLEAN.replace("4.05123", "405123"), "line 3, column val_loss"),
         (CLEAN.replace("cosine,0", "cosine,"), "line 3, column seed"),
         (CLEAN + "e,cosine,0,uniform,4.06,,1", "lines 3 and 4, disagree"),
+        (CLEAN + CLEAN.replace("val_loss,paper", "paper,val_loss"), "line 4.*order"),
         ("step,loss\n1,2\n", "no column experiment"),
     ],
 )
 def test_a_bad_cell_is_named(content, cause):
-    assert cause in error_of(write("a.csv", content), report.main)
+    assert re.search(cause, error_of(write("a.csv", content), report.main))

@@ -130,6 +130,7 @@ def test_custom_arms_on_fresh_seeds(corpus, capsys):
     assert [(row["seed"], row["baseline"]) for row in rows()] == [(s, "plain") for s in "777888"]
     rates = [json.loads(Path(r["run"], "result.json").read_bytes())["config"]["lr"] for r in rows()]
     assert rates == [0.005, 0.005, 0.01] * 2
+    assert len({row["settings"] for row in rows()}) == 3
     output = capsys.readouterr().out
     assert re.search(r"more .*\+23.\d+% parameters", output) and output.count("% parameters") == 1
     assert all(row["run"] in output for row in rows())
@@ -137,11 +138,18 @@ def test_custom_arms_on_fresh_seeds(corpus, capsys):
 
 @pytest.mark.parametrize(
     "arm, cause",
-    [("=1+1=", "NAME"), ("a=", "new name"), ("b=--context 32", "alike"), ("b=--lr '", "quotation")],
+    [
+        ("b --lr 1", "NAME"),
+        ("b=--lr 3e-3", "same run"),
+        ("=1+1=", "NAME"),
+        ("a=", "new name"),
+        ("b=--context 32", "alike"),
+        ("b=--lr '", "quotation"),
+    ],
 )
-def test_a_bad_arm_is_refused(arm, cause):
+def test_a_bad_arm_is_refused(arm, cause, corpus):
     with pytest.raises(SystemExit, match=cause):
-        sweep.main(["custom", "--arm", "a=", "--arm", arm])
+        sweep.main(["custom", "--arm", "a=", "--arm", arm, "--data", corpus])
 
 
 def test_a_sweep_stops_if_its_tokens_are_replaced(corpus, monkeypatch):

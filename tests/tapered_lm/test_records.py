@@ -37,6 +37,8 @@ def test_each_record_is_a_document(name, content, source):
     [
         ("a.jsonl", jsonl([{"id": 1, "body": "b"}]), "id, body.*--field"),
         ("a.csv", "id,body\n1,b\n", "id,body.*--field"),
+        ("a.csv", "type,body\ntext,hello\nimage,cat\n", "type,body.*--field"),
+        ("a.csv", ",type,body\n0,text,hello\n1,image,cat\n", "type,body.*--field"),
         ("a.jsonl", jsonl([{"text": ["a", "list"]}]), "line 1.*not text"),
         ("a.jsonl", JSON + '{"text": "cut', "line 5"),
         ("a.json", json.dumps([{"text": "a"}], indent=1), "line 1"),

@@ -219,3 +219,8 @@ def test_init_from_keeps_the_shape_and_the_tokenizer_on_a_fresh_schedule(monkeyp
     assert train.run(init_from="a", out="whole")["val_loss"] < parent["val_loss"]
     assert train.run(resume="broken")["parents"] == child["parents"]
     assert_same_run("whole", "broken")
+
+
+def test_a_model_of_another_size_is_not_suggested_as_the_twin(corpus, capsys):
+    train.run(widths=[96, 32], d_model=16, data=corpus, steps=1, batch_tokens=128, val_tokens=128)
+    assert capsys.readouterr().out.endswith("mean width, 64, as --d-ff.\n")

@@ -121,3 +121,10 @@ def test_each_score_is_on_disk_before_the_next_begins(trained, monkeypatch):
     write("sets/boolq/val.jsonl", jsonl(BOOLQ))
     monkeypatch.setattr(evaluation, "score_task", next_task)
     assert error_of("a --tasks val,boolq --data-dir sets --json out.json", evaluation.main) == "130"
+
+
+@pytest.mark.parametrize("name", ["a/ckpt.pt", "a/result.json", "corpus.txt"])
+def test_scores_replace_only_scores(trained, name):
+    before = Path(name).read_bytes()
+    assert "something else" in error_of(f"a --tasks val --json {name}", evaluation.main)
+    assert Path(name).read_bytes() == before

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("corpus")
         ("--device nonesuch", "--device nonesuch"),
         ("--data nowhere", "nowhere is not"),
         ("--context 4096", "corpus.txt is too small"),
-        ("--vocab 100", "--vocab"),
+        ("--vocab -1", "--vocab"),
         ("--batch 32", "unrecognized"),
         ("--layers 1000000", "1,024"),
         ("--d-model 1000000", "65,536"),

@@ -2,12 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import (
-    prose,
-    run,
-    text,
-    write,
-)
+from conftest import posix, prose, run, text, write
 
 from prepare_data import prepare
 from taper import UserError
@@ -56,3 +51,27 @@ def test_code_is_read_when_it_is_named_or_alone():
         prepare(["src"])
     patterns = re.findall('"(.*?)"', str(error.value))
     assert [text(prepare([p]), "val", "train") for p in patterns] == [code + EOT, words + EOT]
+
+
+@pytest.mark.parametrize("source", ["corpus", "corpus/en", "corpus/**/*.txt"])
+def test_folders_named_val_and_test_count_at_any_depth(source):
+    for split in "train", "val", "test":
+        write(f"corpus/en/{split}/a.txt", split)
+    out = prepare([source])
+    assert [text(out, split) for split in ("train", "val")] == [f"train{EOT}", f"val{EOT}"]
+
+
+@pytest.mark.parametrize("source, cause", [("set", "1 .parquet"), ("", "empty")])
+def test_nothing_is_trained_on_by_accident(source, cause):
+    write("set/README.md", prose(100))
+    write("set/train.parquet", bytes(9000))
+    with pytest.raises(UserError, match=cause):
+        prepare([source])
+
+
+@posix
+def test_a_linked_folder_is_not_passed_over_in_silence(capsys):
+    write("mine/a.txt", prose(100))
+    Path("mine/more").symlink_to("..")
+    assert text(prepare(["mine"]), "val", "train") == prose(100) + EOT
+    assert "not following the link mine/more" in capsys.readouterr().out

@@ -15,7 +15,7 @@ def test_other_text_is_scored_through_the_runs_tokenizer(corpus, monkeypatch):
     other = write("other.txt", prose(300, seed=1))
     as_bytes = prepare([corpus], val=other)
     monkeypatch.setattr(prepare_data, "vocabulary", lambda _: MERGES)
-    run("--vocab 266 --dtype fp32 --out a")
+    run("--vocab 266 --dtype fp32 --val-tokens 32 --out a")
     subject = evaluation.load("a", CPU)
     rows = torch.tensor(subject.bpe.encode(prose(300, seed=1)) + [265]).unfold(0, 17, 16)
     expected = F.cross_entropy(subject.net(rows[:, :-1]).mT, rows[:, 1:]).item()
