@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if n == 3:
         axes[2].axhline(0, color="C0", linewidth=1)
         axes[2].set(xlabel="tokens", title=figures.plain(f"Loss minus that of {first.name}"))
+        axes[2].ticklabel_format(axis="x", scilimits=(0, 3))
         axes[2].legend(frameon=False, fontsize=8)
     figures.save(axes, args.figure)
 

@@ -75,3 +75,4 @@ def draw_curves(runs: Sequence[Curves], left: Any, right: Any) -> None:
     left.locator_params(axis="x", integer=True)
     left.legend(frameon=False, fontsize=8)
     right.set(xlabel="tokens", ylabel="nats a token", title="Training (faint) and validation loss")
+    right.ticklabel_format(axis="x", scilimits=(0, 3))  # or the long numbers run together
