@@ -50,15 +50,24 @@ def catches_a_shifted_mask() -> None:
     expect_caught(build(peek=next_token), "each token sees the next")
 
 
+def with_one_leak(place: int, seen: int) -> Any:
+    """One token goes straight to one earlier position's logits, and to no others."""
+    gpt = build()
+    features = gpt.features
+
+    def leaky(tokens: Any, cache: Any = None) -> Any:
+        here = (tokens.new_tensor(range(tokens.size(1))) == place)[:, None]
+        later = gpt.embed(tokens[:, seen : seen + 1]).sum(1, keepdim=True)
+        return features(tokens, cache) + 10 * here * later
+
+    gpt.features = leaky
+    return gpt
+
+
 @check(2)
 def catches_a_leak_in_one_place() -> None:
     for place, seen in (0, 1), (7, 8), (18, 19), (30, 31), (3, 27):
-
-        def peek(u: Any, place: int = place, seen: int = seen) -> Any:
-            here = (u.new_tensor(range(u.size(1))) == place)[:, None]
-            return here * u[:, seen : seen + 1].sum(1, keepdim=True)
-
-        expect_caught(build(peek=peek), "just one position sees just one later token")
+        expect_caught(with_one_leak(place, seen), "just one position sees just one later token")
 
 
 @check(2)
