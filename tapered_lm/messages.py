@@ -67,6 +67,6 @@ def next_steps(trainer: Trainer, folder: Path, presets: Mapping[str, Values]) ->
     )
     if settings.preset == "tiny" and settings.init == "zero":
         say(
-            "We found no gain from tapering at this preset. To see where there is one:\n"
+            "At this preset's full length, on the books, we found no gain. To see a large one:\n"
             "  python -m experiments.sweep finding"
         )
