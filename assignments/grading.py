@@ -1,9 +1,7 @@
 """Marking. Only the files asked for are taken from a hand-in, to run in their own process."""
 
 import contextlib
-import csv
 import importlib
-import io
 import json
 import os
 import re
@@ -20,10 +18,8 @@ from assignments.catalogue import HAND_IN, ROOT, copy_project
 from assignments.checks import Check
 from taper import UserError
 from tapered_lm.console import say
-from tapered_lm.files import locked, write_whole
-from tapered_lm.records import read_table
-
-BOM = b"\xef\xbb\xbf"  # Excel needs it to read anything but ASCII
+from tapered_lm.files import locked
+from tapered_lm.records import read_table, write_table
 
 
 class Mark(NamedTuple):
@@ -111,12 +107,6 @@ def earlier_rows(table: Path, header: list[str]) -> list[list[str]]:
     return [cells for _, cells in found.rows] if found else []
 
 
-def write_gradebook(table: Path, rows: list[list[str]]) -> None:
-    csv.writer(text := io.StringIO()).writerows(rows)
-    data = text.getvalue().encode(errors="replace")
-    write_whole(table, [b"" if data.isascii() else BOM, data])
-
-
 def grade(number: int, folders: Sequence[Path], table: Path | None, seconds: int) -> None:
     checks = checks_of(number)
     out_of = sum(check.points for check in checks)
@@ -134,4 +124,4 @@ def grade(number: int, folders: Sequence[Path], table: Path | None, seconds: int
             row = [as_text(str(folder)), *map(str, [sum(points), out_of, *points]), notes]
             rows = [*(other for other in rows if other[0] != row[0]), row]
             if table:
-                write_gradebook(table, [header, *rows])
+                write_table(table, [header, *rows], errors="replace")

@@ -1,15 +1,13 @@
 """A sweep's CSV: one row for each run. It may have been through a spreadsheet."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from taper import UserError
-from tapered_lm.files import locked, write_whole
-from tapered_lm.records import Table, column_name, read_table
+from tapered_lm.files import locked
+from tapered_lm.records import Table, column_name, read_table, write_table
 
 NEEDED = ["experiment", "arm", "seed", "baseline", "val_loss"]
 COLUMNS = [*NEEDED, "paper", "tokens_per_s", "widths", "data_hash", "code", "command"]
@@ -91,10 +89,5 @@ def add_row(path: Path, row: Row, order: Sequence[tuple[str, str, str]]) -> None
         later = set(order[order.index(key(row)) :])
         place = next((i for i, other in enumerate(keys) if other in later), len(rows))
         rows.insert(place, [row.get(name, "") for name in names])
-        text = io.StringIO()
-        text.writelines(table.above)
-        csv.writer(text, delimiter=table.delimiter, lineterminator="\n").writerows([header, *rows])
-        # Excel needs the mark to see that anything but ASCII is UTF-8.
-        write_whole(
-            path, [text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")]
-        )
+        above = "".join(table.above)
+        write_table(path, [header, *rows], above, delimiter=table.delimiter, lineterminator="\n")

@@ -1,13 +1,15 @@
 """Files of records: JSON lines, and tables as spreadsheets save them."""
 
 import csv
+import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from taper import UserError
+from tapered_lm.files import write_whole
 from tapered_lm.text import EOT, LONGEST_LINE, Text, file_text, lines, suffix_of
 
 JSON_LINES, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -50,7 +52,7 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])
 
 
-def is_data(cells: list[str], above: list[list[str]]) -> bool:
+def is_data(cells: list[str], above: Iterable[list[str]]) -> bool:
     """A row that only happens to hold the word `text`: what stands above it is no title."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in above]
     has_number = any(cell.strip().isdigit() for cell in cells)
@@ -63,7 +65,7 @@ def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> Ta
     source, needed = lines(path, encoding), set(map(column_name, wanted))
     top = list(itertools.islice(source, 20))
     for i, delimiter in itertools.product(range(len(top)), DELIMITERS):
-        *above, header = (cells_of(x, delimiter) for x in top[: i + 1])
+        header, above = cells_of(top[i], delimiter), (cells_of(x, delimiter) for x in top[:i])
         if needed <= set(map(column_name, header)) and not is_data(header, above):
             if any(list(map(column_name, header)).count(name) > 1 for name in needed):
                 raise UserError(f"{path}, line {i + 1}: two columns have the same name")
@@ -90,6 +92,15 @@ def table_rows(
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {number}: {error}: check its quotation marks") from None
+
+
+def write_table(
+    path: Path, rows: list[list[str]], above: str = "", errors: str = "strict", **dialect: Any
+) -> None:
+    csv.writer(table := io.StringIO(), **dialect).writerows(rows)
+    text = above + table.getvalue()
+    # Excel needs the mark to see that anything but ASCII is UTF-8.
+    write_whole(path, [text.encode("utf-8" if text.isascii() else "utf-8-sig", errors)])
 
 
 def field_values(path: Path, field: str, encoding: str) -> Iterator[str]:
