@@ -13,6 +13,7 @@ class Arm(NamedTuple):
     flags: str
     paper: float | None = None  # the paper's loss minus its baseline's, in nats a subword
     baseline: str = "uniform"
+    control: str = ""  # from controls.py
 
 
 class Experiment(NamedTuple):
@@ -66,6 +67,15 @@ INITS = [
     arm for init in ("zero", "gpt2", "plain") for arm in within(init, f"--init {init}", [*PROFILES])
 ]
 RATES = [arm for lr in ("1.5e-3", "3e-3", "6e-3") for arm in within(lr, f"--lr {lr}")]
+WHY = [
+    UNIFORM,
+    Arm("cosine", BEST.flags),
+    Arm("cosine, level strength", BEST.flags, control="level-strength"),
+    Arm("uniform, tapered strength", UNIFORM.flags, control="tapered-strength"),
+    Arm("cosine, level rate", BEST.flags, control="level-rate"),
+    Arm("end layers only", f"--groups 1.5 {'1 ' * 22}0.5"),
+    *(arm._replace(control="large-embeddings") for arm in within("large embeddings", "")),
+]
 
 EXPERIMENTS = {
     # The paper's tables
@@ -80,4 +90,6 @@ EXPERIMENTS = {
     "rates": Experiment(RATES, "--preset deep", seeds=4),
     "warmup": Experiment(FINDING[:2], "--preset deep --warmup 0.4", seeds=4),
     "longer": Experiment(FINDING, "--preset deep --steps 3200", seeds=3),
+    # Why? At `finding`'s length, where the gain is largest.
+    "why": Experiment(WHY, "--preset deep --steps 400", seeds=6),
 }

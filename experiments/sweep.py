@@ -23,7 +23,7 @@ import model
 import prepare_data
 import tapered_lm
 import train
-from experiments import report, workers
+from experiments import controls, report, workers
 from experiments.arms import EXPERIMENTS, Arm, Experiment
 from experiments.results import read_rows
 from experiments.workers import Job
@@ -48,17 +48,24 @@ def digest(value: Any) -> str:
     return "h" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:11]
 
 
+def code_of(path: Path) -> str:
+    """Without its comments and layout."""
+    return ast.dump(ast.parse(path.read_bytes()))
+
+
 def code_hash() -> str:
-    """Of what decides a loss, given the widths and the tokens. Comments and layout do not count."""
+    """Of what decides a loss, given the widths and the tokens."""
     package = sorted(Path(tapered_lm.__file__).parent.glob("*.py"))
-    sources = [path.read_bytes() for path in (Path(model.__file__), Path(train.__file__), *package)]
-    return digest([torch.__version__, *(ast.dump(ast.parse(source)) for source in sources)])
+    paths = [Path(model.__file__), Path(train.__file__), *package]
+    return digest([torch.__version__, *map(code_of, paths)])
 
 
-def identity(settings: Settings, *context: str) -> str:
+def identity(arm: Arm, settings: Settings, *context: str) -> str:
     """Equal for two runs only if they differ by no more than how their sums are rounded."""
     left_out = {*WIDTH_FLAGS, *MACHINE_FLAGS, "preset", "data", "multiple", "val_every"} - {"dtype"}
     values = {name: x for name, x in asdict(settings).items() if name not in left_out}
+    if arm.control:
+        values["control"] = arm.control, code_of(Path(controls.__file__))
     return digest([values, settings.model_config().widths, *context])
 
 
@@ -103,12 +110,12 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
     data = open_tokens(longest, prepare_data.prepare)
     settings = {arm: replace(s, vocab=data.vocab_size) for arm, s in settings.items()}
     sizes = {arm: model.count_parameters(s.model_config()) for arm, s in settings.items()}
-    if args.experiment == "custom" and len(set(map(identity, settings.values()))) < len(arms):
+    if args.experiment == "custom" and len(set(map(identity, arms, settings.values()))) < len(arms):
         raise UserError("two arms would train the same run: give each --arm its own flags")
     code = code_hash()
     context = data.hash, code, pick_device(longest.device).type
-    set_up = [args.first_seed, *((arm.name, identity(settings[arm], *context)) for arm in arms)]
-    name = args.label or f"{args.experiment}-{digest(set_up)[1:7]}"
+    set_up = [(arm.name, identity(arm, settings[arm], *context)) for arm in arms]
+    name = args.label or f"{args.experiment}-{digest([args.first_seed, *set_up])[1:7]}"
 
     largest = max(arms, key=sizes.__getitem__)
     plan = settings[largest], sizes[largest]
@@ -120,15 +127,15 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
         if longest.data in HUGE:  # by name, a shorter arm would fetch less of it
             given["data"] = str(data.path)
         folder = args.out / identity(
-            replace(settings[arm], seed=seed, dtype=given["dtype"]), *context
+            arm, replace(settings[arm], seed=seed, dtype=given["dtype"]), *context
         )
         row = dict(experiment=name, arm=arm.name, seed=str(seed), baseline=arm.baseline, code=code)
         row |= dict(data_hash=data.hash, params=str(sizes[arm]), vocab=str(data.vocab_size))
         row["paper"] = "" if arm.paper is None or data.vocab_size == 257 else f"{arm.paper:.4f}"
         row["widths"] = " ".join(map(str, settings[arm].model_config().widths))
-        row["settings"] = identity(replace(settings[arm], dtype=None))
+        row["settings"] = identity(arm, replace(settings[arm], dtype=None))
         row["run"] = re.sub(r"^(?=[^\w/.])", "./", folder.as_posix())  # no formula in a spreadsheet
-        return Job(row, given, str(data.path))
+        return Job(row, given, str(data.path), arm.control)
 
     by_name = {arm.name: arm for arm in arms}
     for old in (row for row in rows if row["experiment"] == name):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 import train
+from experiments import controls
 from experiments.results import Row, add_row, key, read_rows
 from taper import UserError
 from tapered_lm.console import command, quoted, say
@@ -36,6 +37,7 @@ class Job(NamedTuple):
     row: Row  # all that is known before the run
     flags: Values  # as the user would give them
     tokens: str  # the token folder
+    control: str = ""
 
 
 def cores() -> int:
@@ -88,7 +90,8 @@ def result_of(job: Job, device: str | None) -> dict[str, Any]:
         log = folder.with_suffix(".log")
         try:
             with log.open("a", encoding="utf-8") as output, contextlib.redirect_stdout(output):
-                train.run(**flags, out=folder)
+                with controls.applied(job.control):
+                    train.run(**flags, out=folder)
         except Diverged as error:
             write_whole(folder / "diverged.txt", [str(error).encode()])
     if (folder / "diverged.txt").exists():
@@ -98,10 +101,11 @@ def result_of(job: Job, device: str | None) -> dict[str, Any]:
 
 def finished_row(job: Job, result: dict[str, Any]) -> Row:
     used = {name: result["config"].get(name) for name in ROUNDING_FLAGS}
+    script = ["-m", "experiments.controls", job.control] if job.control else ["train.py"]
     return job.row | {
         "val_loss": f"{result['val_loss']:.5f}",
         "tokens_per_s": f"{result['tokens_per_s']:.0f}",
-        "command": quoted("python", "train.py", *as_flags(job.flags | used)),
+        "command": quoted("python", *script, *as_flags(job.flags | used)),
     }
 
 
