@@ -73,6 +73,7 @@ WHY = [
     Arm("cosine, level strength", BEST.flags, control="level-strength"),
     Arm("uniform, tapered strength", UNIFORM.flags, control="tapered-strength"),
     Arm("cosine, level rate", BEST.flags, control="level-rate"),
+    Arm("cosine, both level", BEST.flags, control="level-both"),  # only the capacity is tapered
     Arm("end layers only", f"--groups 1.5 {'1 ' * 22}0.5"),
     *(arm._replace(control="large-embeddings") for arm in within("large embeddings", "")),
 ]
@@ -90,6 +91,8 @@ EXPERIMENTS = {
     "rates": Experiment(RATES, "--preset deep", seeds=4),
     "warmup": Experiment(FINDING[:2], "--preset deep --warmup 0.4", seeds=4),
     "longer": Experiment(FINDING, "--preset deep --steps 3200", seeds=3),
+    "longest": Experiment(FINDING[:2], "--preset deep --steps 12800", seeds=3),
+    "wider": Experiment(FINDING, "--preset deep --d-model 128 --heads 2 --d-ff 512", seeds=3),
     # Why? At `finding`'s length, where the gain is largest.
     "why": Experiment(WHY, "--preset deep --steps 400", seeds=6),
 }

@@ -1,4 +1,4 @@
-"""Controls that ask why a taper helps. Each changes one thing that a taper changes on the side.
+"""Controls that ask why a taper helps. Most undo or copy what a taper changes on the side.
 
     python -m experiments.controls level-strength --preset deep --taper cosine
 
@@ -55,6 +55,7 @@ def large_embeddings(gpt: GPT) -> None:
 
 FIRST_WEIGHTS: dict[str, Callable[[GPT], None]] = {
     "level-strength": level_strength,
+    "level-both": level_strength,  # and level_rate
     "tapered-strength": tapered_strength,
     "large-embeddings": large_embeddings,
 }
@@ -99,7 +100,7 @@ def applied(control: str) -> Iterator[None]:
         trainer = usual(settings, data, checkpoint)
         if not checkpoint:
             redraw(trainer.gpt, control)
-        if control == "level-rate":
+        if control in ("level-rate", "level-both"):
             level_rate(trainer.gpt, trainer.optimizers[0])
         return trainer
 

@@ -1,4 +1,4 @@
-"""What a few paired differences can show: Student's t, Holm's correction, and a sample size."""
+"""What a few paired differences can show: Student's t, Holm's correction, sample size, ranks."""
 
 import functools
 import math
@@ -56,3 +56,10 @@ def seeds_to_settle(differences: Sequence[float], arms: int) -> float:
     z, z_power = NormalDist().inv_cdf(1 - 0.025 / arms), NormalDist().inv_cdf(0.8)
     noise = np.std(differences, ddof=1) / np.mean(differences)
     return math.ceil(((z + z_power) * noise) ** 2 + z**2 / 2)  # the last term allows for t's tails
+
+
+def rank_correlation(x: Sequence[float], y: Sequence[float]) -> float:
+    """Spearman's: Pearson's r of the ranks. Equal values share the mean of theirs."""
+    # Those below a value less those above it: its rank, up to a shift and a factor.
+    ranks = [np.sign(np.subtract.outer(values, values)).sum(1) for values in (x, y)]
+    return float(np.corrcoef(ranks)[0, 1])

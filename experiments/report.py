@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.intervals import holm, interval, p_value, seeds_to_settle
-from experiments.results import Row, read_rows
+from experiments.intervals import holm, interval, p_value, rank_correlation, seeds_to_settle
+from experiments.results import Row, read_experiments
 from taper import UserError
 from tapered_lm import figures
 from tapered_lm.console import Parser, command, padded, say
@@ -111,9 +111,12 @@ def cells_of(s: Summary, baseline: Row | None) -> dict[str, str]:
 
 
 def table(summaries: list[Summary]) -> str:
-    """In Markdown, without the columns that would be empty."""
     first_rows = {s.row["arm"]: s.row for s in summaries}
-    rows = [cells_of(s, first_rows.get(s.row["baseline"])) for s in summaries]
+    return markdown([cells_of(s, first_rows.get(s.row["baseline"])) for s in summaries])
+
+
+def markdown(rows: list[dict[str, str]]) -> str:
+    """Without the columns that would be empty."""
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     cells = [[" ".join(row[t].replace("|", r"\|").split()) for t in titles] for row in rows]
     lines = padded([titles, *cells])
@@ -155,11 +158,15 @@ def draw(summaries: list[Summary], path: Path) -> None:
     figures.save(axes, path)
 
 
-def report(rows: list[Row], names: Sequence[str], figure: Path | None) -> None:
+def report(experiments: dict[str, list[Row]], figure: Path | None) -> None:
     everything = []
-    for name in names:
-        summaries = summarise([row for row in rows if row["experiment"] == name])
+    for name, rows in experiments.items():
+        summaries = summarise(rows)
         say(f"\n{name}\n\n{table(summaries)}\n")
+        both = [(s.paper, interval(s.pairs)[0]) for s in summaries]
+        if len(both := [pair for pair in both if np.isfinite(pair).all()]) >= 5:
+            rho = rank_correlation(*zip(*both, strict=True))
+            say(f"rank correlation with the paper, over {len(both)} arms: {rho:.2f}\n")
         for s in summaries:
             if folders := [f"{row['seed']} {row['run']}" for row in s.rows if row["run"]]:
                 say(f"{s.row['arm']}, by seed: {', '.join(folders)}")
@@ -177,13 +184,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("experiments", nargs="*", help="default: all in the file")
     parser.add_argument("--figure", type=Path, help="draw them all in this file")
     args = parser.parse_args(argv)
-    rows = read_rows(args.csv)
-    names = list(dict.fromkeys(row["experiment"] for row in rows))
-    if not rows:
-        raise UserError(f"{args.csv} has no rows")
-    if unknown := [name for name in args.experiments if name not in names]:
-        raise UserError(f"{args.csv} has no experiment {unknown[0]}, only {', '.join(names)}")
-    report(rows, args.experiments or names, args.figure)
+    report(read_experiments(args.csv, args.experiments), args.figure)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,18 @@ def read_rows(path: Path) -> list[Row]:
     return [row for _, row in found.values()]
 
 
+def read_experiments(path: Path, names: Sequence[str] = ()) -> dict[str, list[Row]]:
+    """The rows of those named, in that order; or of all in the file."""
+    found: dict[str, list[Row]] = {}
+    for row in read_rows(path):
+        found.setdefault(row["experiment"], []).append(row)
+    if not found:
+        raise UserError(f"{path} has no rows")
+    if unknown := [name for name in names if name not in found]:
+        raise UserError(f"{path} has no experiment {unknown[0]}, only {', '.join(found)}")
+    return {name: found[name] for name in names or found}
+
+
 def add_row(path: Path, row: Row, order: Sequence[tuple[str, str, str]]) -> None:
     """In the file's own layout, keeping all that is in it. `order` says where the row belongs."""
     with locked(path, wait=True):

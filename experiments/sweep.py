@@ -25,7 +25,7 @@ import tapered_lm
 import train
 from experiments import controls, report, workers
 from experiments.arms import EXPERIMENTS, Arm, Experiment
-from experiments.results import read_rows
+from experiments.results import read_experiments, read_rows
 from experiments.workers import Job
 from taper import UserError
 from tapered_lm.console import Parser, between, command, say
@@ -183,8 +183,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args.seeds = args.seeds or experiment.seeds
     common = read_flags([*experiment.flags.split(), *flags], train.PRESETS)
     name = sweep(args, experiment.arms, common)
-    rows = [row for row in read_rows(args.csv) if int(row["seed"]) >= args.first_seed]
-    report.report(rows, [name], args.out / f"{name}.png")
+    rows = read_experiments(args.csv)[name]
+    rows = [row for row in rows if int(row["seed"]) >= args.first_seed]
+    report.report({name: rows}, args.out / f"{name}.png")
 
 
 if __name__ == "__main__":

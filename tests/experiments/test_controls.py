@@ -57,7 +57,7 @@ def test_a_sweep_keeps_controls_apart_and_its_rows_repeat_them(corpus):
     sizes = "--d-model 8 --d-ff 32 --context 8 --batch-tokens 16 --val-tokens 64 --vocab 257"
     sweep.main(f"why --seeds 1 --steps 2 --data corpus.txt {sizes} --device cpu --jobs 1".split())
     rows = results.read_rows(Path("runs/sweep/results.csv"))
-    assert len({row["run"] for row in rows}) == len({row["val_loss"] for row in rows}) == 8
+    assert len({row["run"] for row in rows}) == len({row["val_loss"] for row in rows}) == 9
     _, _, script, *flags = shlex.split(rows[2]["command"])
     assert script == "experiments.controls"
     controls.main([*flags, "--out", "again"])

@@ -23,3 +23,9 @@ def test_that_many_seeds_settle_it_four_times_in_five():
     n = intervals.seeds_to_settle([-0.2, 0.8, 1.8], arms=2)  # a mean of 0.8, a deviation of 1
     sweeps = np.random.default_rng(0).normal(0.8, 1, size=(2000, n))
     assert 0.78 < np.mean([intervals.p_value(x) < 0.025 for x in sweeps]) < 0.86
+
+
+def test_tied_values_share_a_rank():
+    expected = np.corrcoef([1, 2.5, 2.5, 4, 5], [2, 1, 5, 3.5, 3.5])[0, 1]
+    found = intervals.rank_correlation([-9, 0, 0, 1, 70], [2, 1, 99, 3, 3])
+    assert found == pytest.approx(expected)
