@@ -6,7 +6,7 @@ Each length is a whole run with its own schedule: a loss read off half-way would
 """
 
 import math
-import shlex
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,11 +43,8 @@ def share_saved(gain: float, tokens: int, A: float, alpha: float) -> float:
 
 
 def tokens_of(row: Row) -> int:
-    words = shlex.split(row["command"])
-    if "train.py" not in words:
-        raise UserError(f"{row['arm']} in {row['experiment']} has no train.py command to read")
-    flags = read_flags(words[words.index("train.py") + 1 :], train.PRESETS)
-    settings = new_settings(flags, train.PRESETS)
+    flags = re.findall(r"--(?:preset|steps|batch-tokens|context) \S+", row["command"])
+    settings = new_settings(read_flags(" ".join(flags).split(), train.PRESETS), train.PRESETS)
     return settings.steps * settings.batch_tokens
 
 
@@ -66,7 +63,7 @@ def by_length(experiments: dict[str, list[Row]]) -> dict[str, Lengths]:
             if not s.is_baseline:
                 arms.setdefault(s.row["arm"], {})[tokens_of(s.row)] = s
     if not all(len(lengths) == len(experiments) >= 3 for lengths in arms.values()):
-        raise UserError("name three or more experiments, each of another length")
+        raise UserError("name three or more experiments, whose commands differ in length")
     return {arm: dict(sorted(lengths.items())) for arm, lengths in arms.items()}
 
 
