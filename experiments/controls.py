@@ -72,7 +72,7 @@ def redraw(gpt: GPT, control: str) -> GPT:
 
 
 def level_rate(gpt: GPT, optimizer: torch.optim.Optimizer) -> None:
-    """Each down-projection learns at lr * d_ff / w, and decays as fast as before."""
+    """Each down-projection learns at lr * d_ff / w. Its weight decay is as fast as before."""
     widths = gpt.config.widths
     holder = optimizer.param_groups[0]  # the matrices
     for block, width in zip(gpt.blocks, widths, strict=True):
