@@ -5,8 +5,9 @@
 It reads the run folders, so call it from where the sweep ran.
 """
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +50,13 @@ def removal_costs(gpt: GPT, data: TokenFolder, tokens: int) -> list[float]:
     return result
 
 
-def measure(row: Row, tokens: int, device: torch.device) -> Measures:
+def measure(
+    row: Row, tokens: int, device: torch.device, open_folder: Callable[[Path], TokenFolder]
+) -> Measures:
     if not row["run"] or not Path(row["run"], "result.json").exists():
         raise UserError(f"{row['arm']} with seed {row['seed']} has no finished run at {row['run']}")
     checkpoint = checkpoints.load(Path(row["run"]))
-    data = TokenFolder(Path(checkpoint["args"]["data"]))
+    data = open_folder(Path(checkpoint["args"]["data"]))
     if data.hash != checkpoint["data_hash"]:
         raise UserError(f"the tokens in {data.path} have changed since {row['run']} was trained")
     trained = checkpoints.trained_model(checkpoint).to(device)
@@ -97,9 +100,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     (rows,) = read_experiments(args.csv, [args.experiment]).values()
     device, advance = pick_device(args.device), progress(args.experiment, len(rows))
+    open_folder = functools.cache(TokenFolder)  # opening one hashes all its tokens
     by_arm: dict[str, list[Measures]] = {}
     for row in rows:
-        by_arm.setdefault(row["arm"], []).append(measure(row, args.tokens, device))
+        by_arm.setdefault(row["arm"], []).append(measure(row, args.tokens, device, open_folder))
         advance(1)
     means = {arm: list(np.mean(seeds, axis=0)) for arm, seeds in by_arm.items()}
     say(markdown([cells_of(arm, *means[arm]) for arm in means]))

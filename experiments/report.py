@@ -158,15 +158,20 @@ def draw(summaries: list[Summary], path: Path) -> None:
     figures.save(axes, path)
 
 
+def compare_with_paper(summaries: list[Summary]) -> None:
+    differences = [(s.paper, interval(s.pairs)[0]) for s in summaries]
+    known = [pair for pair in differences if np.isfinite(pair).all()]
+    if len(known) >= 5:
+        rho = rank_correlation(*zip(*known, strict=True))
+        say(f"rank correlation with the paper, over {len(known)} arms: {rho:.2f}\n")
+
+
 def report(experiments: dict[str, list[Row]], figure: Path | None) -> None:
     everything = []
     for name, rows in experiments.items():
         summaries = summarise(rows)
         say(f"\n{name}\n\n{table(summaries)}\n")
-        both = [(s.paper, interval(s.pairs)[0]) for s in summaries]
-        if len(both := [pair for pair in both if np.isfinite(pair).all()]) >= 5:
-            rho = rank_correlation(*zip(*both, strict=True))
-            say(f"rank correlation with the paper, over {len(both)} arms: {rho:.2f}\n")
+        compare_with_paper(summaries)
         for s in summaries:
             if folders := [f"{row['seed']} {row['run']}" for row in s.rows if row["run"]]:
                 say(f"{s.row['arm']}, by seed: {', '.join(folders)}")
