@@ -66,7 +66,7 @@ FINDING = [
 INITS = [
     arm for init in ("zero", "gpt2", "plain") for arm in within(init, f"--init {init}", [*PROFILES])
 ]
-RATES = [arm for lr in ("1.5e-3", "3e-3", "6e-3") for arm in within(lr, f"--lr {lr}")]
+RATES = [arm for lr in ("1.5e-3", "3e-3", "6e-3", "1.2e-2") for arm in within(lr, f"--lr {lr}")]
 WHY = [
     UNIFORM,
     Arm("cosine", BEST.flags),

@@ -14,7 +14,7 @@ import numpy as np
 
 import train
 from experiments.intervals import interval
-from experiments.report import Summary, markdown, mean_of, summarise
+from experiments.report import Summary, against, markdown, mean_of, summarise
 from experiments.results import Row, read_experiments
 from taper import UserError
 from tapered_lm import figures
@@ -59,7 +59,7 @@ def by_length(experiments: dict[str, list[Row]]) -> dict[str, Lengths]:
         raise UserError("these experiments were not trained on the same data")
     arms: dict[str, Lengths] = {}
     for rows in experiments.values():
-        for s in summarise([r | {"baseline": baseline} for r in rows if r["arm"] in shared]):
+        for s in summarise(against(baseline, [row for row in rows if row["arm"] in shared])):
             if not s.is_baseline:
                 arms.setdefault(s.row["arm"], {})[tokens_of(s.row)] = s
     if not all(len(lengths) == len(experiments) >= 3 for lengths in arms.values()):

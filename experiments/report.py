@@ -52,6 +52,13 @@ def check_comparable(rows: list[Row], by_arm: dict[str, list[Row]]) -> None:
             )
 
 
+def against(baseline: str, rows: list[Row]) -> list[Row]:
+    """The rows with this arm as every arm's baseline."""
+    if baseline not in (arms := dict.fromkeys(row["arm"] for row in rows)):
+        raise UserError(f"{rows[0]['experiment']} has no arm {baseline}, only {'; '.join(arms)}")
+    return [row | {"baseline": baseline} for row in rows]
+
+
 def summarise(rows: list[Row]) -> list[Summary]:
     by_arm: dict[str, list[Row]] = {}
     for row in rows:
@@ -188,8 +195,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("csv", type=Path)
     parser.add_argument("experiments", nargs="*", help="default: all in the file")
     parser.add_argument("--figure", type=Path, help="draw them all in this file")
+    parser.add_argument("--baseline", metavar="ARM", help="pair every arm with this one")
     args = parser.parse_args(argv)
-    report(read_experiments(args.csv, args.experiments), args.figure)
+    experiments = read_experiments(args.csv, args.experiments)
+    if args.baseline:
+        experiments = {name: against(args.baseline, rows) for name, rows in experiments.items()}
+    report(experiments, args.figure)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,17 @@ def test_a_narrow_win_does_not_survive_more_arms():
     assert verdicts(losses | {str(i): [4, 5, 3] for i in range(3)})[1] == "inconclusive (Holm)"
 
 
+def test_any_arm_can_be_the_baseline(tmp_path, capsys):
+    csv = tmp_path / "results.csv"
+    for row in rows_of({"uniform": [4, 5], "cosine": [3.9, 4.7], "zero": [3.5, 4.2]}):
+        results.add_row(csv, row, [results.key(row)])
+    report.main([str(csv), "--baseline", "zero"])
+    table = capsys.readouterr().out
+    assert re.search(r"cosine .* \+0.4500 ", table) and re.search(r"uniform .* \+0.6500 ", table)
+    with pytest.raises(SystemExit, match="no arm zeros, only .*cosine"):
+        report.main([str(csv), "--baseline", "zeros"])
+
+
 def test_seeds_are_counted_in_pairs():
     table = report.table(report.summarise(rows_of({"uniform": [4, 4], "other": [3, 3.1, 3.2]})))
     assert re.search(r"other +\| 2 ", table)
