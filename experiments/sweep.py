@@ -145,8 +145,7 @@ def sweep(args: argparse.Namespace, arms: list[Arm], common: Values) -> str:
             raise UserError(f"{args.csv} has {name} with other flags, data or code: change --label")
 
     jobs = [job(arm, args.first_seed + i) for i in range(args.seeds) for arm in arms]
-    left = workers.missing(jobs, args.csv)
-    new_runs = sum(not Path(job.row["run"], "result.json").exists() for job in left)
+    new_runs = sum(not job.is_stored for job in workers.missing(jobs, args.csv))
     threads = (machine | common)["threads"]
     plan = replace(settings[largest], threads=threads), sizes[largest]
     devices = workers.worker_devices(*plan, args.jobs, max(1, new_runs))

@@ -39,6 +39,10 @@ class Job(NamedTuple):
     tokens: str  # the token folder
     control: str = ""
 
+    @property
+    def is_stored(self) -> bool:
+        return any(Path(self.row["run"], name).exists() for name in ("result.json", "diverged.txt"))
+
 
 def cores() -> int:
     allowed = (
@@ -79,7 +83,7 @@ def result_of(job: Job, device: str | None) -> dict[str, Any]:
     """Stored, resumed or new. A run that diverged has a loss of NaN."""
     folder = Path(job.row["run"])
     flags = job.flags | {"data": job.tokens, "device": device}
-    if not any((folder / name).exists() for name in ("result.json", "diverged.txt")):
+    if not job.is_stored:
         widths = new_settings(flags, train.PRESETS).model_config().widths
         hash_now = TokenFolder(Path(job.tokens)).hash
         if (" ".join(map(str, widths)), hash_now) != (job.row["widths"], job.row["data_hash"]):
@@ -124,6 +128,7 @@ def work(jobs: list[Job], csv: Path, device: str | None, to_the_end: bool) -> No
         began = time.monotonic()
         for job in left:
             with contextlib.suppress(Busy), locked(Path(job.row["run"])):
+                was_stored = job.is_stored
                 row = finished_row(job, result_of(job, device))
                 add_row(csv, row, order)
                 break
@@ -132,11 +137,12 @@ def work(jobs: list[Job], csv: Path, device: str | None, to_the_end: bool) -> No
                 return
             time.sleep(0.5)
             continue
-        left = missing(jobs, csv)
-        at_work = 1 + sum(Path(job.row["run"]).exists() for job in left)
-        minutes = (time.monotonic() - began) / 60 * len(left) / at_work
+        to_train = [job for job in missing(jobs, csv) if not job.is_stored]
+        at_work = 1 + sum(Path(job.row["run"]).exists() for job in to_train)
+        minutes = (time.monotonic() - began) / 60 * len(to_train) / at_work
+        note = "stored" if was_stored else f"{len(to_train)} to go, {minutes:.0f} min"
         loss = "DIVERGED" if row["val_loss"] == "nan" else row["val_loss"]
-        say(f"{row['arm']}, seed {row['seed']}: {loss} ({len(left)} to go, {minutes:.0f} min)")
+        say(f"{row['arm']}, seed {row['seed']}: {loss} ({note})")
 
 
 @contextlib.contextmanager

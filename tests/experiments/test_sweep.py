@@ -46,6 +46,14 @@ def test_every_arm_keeps_the_budget(name):
         assert sum(args.model_config().widths) == args.layers * args.d_ff
 
 
+def test_stored_runs_play_no_part_in_the_time_left(corpus, capsys):
+    sweep.main(f"headline --seeds 1 --first-seed 1 {FLAGS}".split())
+    capsys.readouterr()
+    sweep.main(f"headline --seeds 2 {FLAGS}".split())
+    notes = re.findall(r", seed \d: [\d.]+ \((\d+ to go|stored)", capsys.readouterr().out)
+    assert notes == ["2 to go", "1 to go", "0 to go", *["stored"] * 3]
+
+
 def test_runs_are_shared_only_when_settings_data_and_code_agree(corpus, monkeypatch):
     sweep.main(f"headline --seeds 1 {FLAGS}".split())
     sweep.main(f"headline --seeds 1 {FLAGS}".split())
